@@ -1,0 +1,39 @@
+"""Compile every kernel with NVRTC, for the oldest supported GPU and for Hopper. Needs no GPU."""
+
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from cuda.bindings import nvrtc
+
+from multigpu.backend.cuda.programs import OPTIONS, Program, every_program
+
+
+def compile_for(architecture: int, program: Program) -> str | None:
+    """The compiler's complaints, if it has any."""
+    _, handle = nvrtc.nvrtcCreateProgram(
+        program.source().encode(), program.file.encode(), 0, [], []
+    )
+    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{architecture}")]
+    (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(handle)[1]
+    nvrtc.nvrtcGetProgramLog(handle, log)
+    nvrtc.nvrtcDestroyProgram(handle)
+    complaints = log.decode().strip("\0 \n")
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS or complaints:
+        return f"sm_{architecture}, {program}: {status!r}\n{complaints}"
+    return None
+
+
+def main() -> int:
+    jobs = [(75, program) for program in every_program(tensor=False)]
+    jobs += [(90, program) for program in every_program(tensor=True)]
+    with ProcessPoolExecutor() as pool:
+        failures = [log for log in pool.map(compile_for, *zip(*jobs, strict=True)) if log]
+    print(*failures, sep="\n")
+    _, major, minor = nvrtc.nvrtcVersion()
+    print(f"NVRTC {major}.{minor} compiled {len(jobs) - len(failures)} of {len(jobs)} programs")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV := .venv
+
+# The newest CUDA that the driver supports picks the extra; with no driver there is none.
+# Override it with `make demo CUDA=12`, or `CUDA=` for no GPU packages.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p' | \
+	awk '$$1 >= 13 {print 13} $$1 == 12 {print 12} {exit}')
+EXTRAS := test$(if $(CUDA),$(shell echo ,)cuda$(CUDA))
+INSTALLED := $(VENV)/installed-cuda$(CUDA)
+
+.PHONY: demo test lint
+demo: $(INSTALLED)
+	$(VENV)/bin/multigpu demo
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest
+
+lint: $(VENV)/installed-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "multigpu needs Python 3.11 or newer; name one with: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+$(VENV)/installed-lint: $(INSTALLED)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[lint]'
+	touch $@

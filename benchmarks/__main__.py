@@ -1,0 +1,37 @@
+"""python -m benchmarks [SUITE ...] [--out FOLDER], or --docs to rewrite the tables."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from benchmarks import harness, tables
+
+SUITES = {
+    "dense": "dense.in_process",
+    "dense_dask": "dense.through_dask",
+    "expm": "expm.in_process",
+    "banded": "banded.in_process",
+    "batched_dask": "batched_dask.through_dask",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
+    parser.add_argument("--out", type=Path, default=harness.RESULTS)
+    parser.add_argument("--docs", action="store_true", help="only rewrite the tables of the docs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(unknown)}")
+    if arguments.docs:
+        tables.PAGE.write_text(tables.updated_page())
+        return
+    for suite in arguments.suites or SUITES:
+        name, function = SUITES[suite].split(".")
+        module = importlib.import_module(f"benchmarks.{name}")
+        rows = list(getattr(module, function)())
+        harness.save(arguments.out, suite, getattr(module, "device", harness.gpu_name)(), rows)
+
+
+if __name__ == "__main__":
+    main()

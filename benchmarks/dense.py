@@ -1,0 +1,105 @@
+"""Cholesky and LU in float64, beside PyTorch's calls of cuSOLVER."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import multigpu as mg
+from benchmarks import matrices
+from benchmarks.harness import Timing, free_gpu_memory, measure, row
+from multigpu.backend.select import cuda_backend
+from multigpu.runtime.layout import Layout
+
+FACTORS = {"Cholesky": mg.Cholesky, "LU": mg.LU}
+PEERS = {"Cholesky": "torch.linalg.cholesky", "LU": "torch.linalg.lu_factor"}
+LARGE = {"Cholesky": 49152, "LU": 32768}
+
+
+def _flops(name: str, n: int) -> float:
+    return n**3 / 3 * (1 if name == "Cholesky" else 2)
+
+
+def _repeats(n: int) -> int:
+    return 31 if n <= 4096 else 7 if n <= 8192 else 3
+
+
+def _ours(name: str, a: Any, **options: Any) -> Timing:
+    def error(factor: Any) -> float:
+        x = factor.solve(matrices.right_hand_side(len(a)))
+        return matrices.backward_error(x, name == "Cholesky")
+
+    return measure(lambda: FACTORS[name](a), error, repeats=_repeats(len(a)), **options)
+
+
+def _theirs(name: str, a: Any) -> Timing:
+    import torch
+
+    a, b = torch.from_dlpack(a), torch.as_tensor(matrices.right_hand_side(len(a))).cuda()[:, None]
+
+    def error(f: Any) -> float:
+        if name == "LU":
+            return matrices.backward_error(torch.linalg.lu_solve(*f, b), False)
+        y = torch.linalg.solve_triangular(f, b, upper=False)
+        return matrices.backward_error(torch.linalg.solve_triangular(f.mT, y, upper=True), True)
+
+    factor = torch.linalg.lu_factor if name == "LU" else torch.linalg.cholesky
+    return measure(lambda: factor(a), error, repeats=_repeats(len(a)))
+
+
+def in_process() -> Iterator[dict]:
+    for name in FACTORS:
+        for n in (1024, 2048, 4096, 8192, 16384, 32768):
+            a = matrices.whole(n, name == "Cholesky")
+            ours, theirs = _ours(name, a), _theirs(name, a)
+            yield row(f"{name}, n={n}", ours, PEERS[name], theirs, flops=_flops(name, n))
+            del a
+            free_gpu_memory()
+
+
+def _peak_bytes(reset: bool) -> int:
+    statistics = cuda_backend().pool.statistics
+    return statistics.push_counters().peak_bytes if reset else statistics.pop_counters().peak_bytes
+
+
+def _spare_panels(cluster: mg.Cluster, name: str, a: Any) -> float:
+    """The most that any worker allocated beyond its columns of the factor, in panels."""
+    time.sleep(0.2)
+    cluster.client.run(_peak_bytes, True)
+    with FACTORS[name](a):
+        peaks = cluster.client.run(_peak_bytes, False)
+    n = len(a)
+    layout = Layout.choose((n, n), "cuda", sorted(peaks))
+    heights = [n - start * (name == "Cholesky") for start in layout.edges]
+    shares = [
+        sum(heights[j] * layout.widths[j] for j in layout.columns_of(w)) for w in layout.workers
+    ]
+    # Which worker the dealing starts with depends on the input, so pair them by size.
+    pairs = zip(sorted(peaks.values()), sorted(shares), strict=True)
+    return max(peak / 8 - share for peak, share in pairs) / (n * layout.widths[0])
+
+
+def through_dask() -> Iterator[dict]:
+    peers = {}
+    for name, n in LARGE.items():
+        peers[name] = PEERS[name], _theirs(name, matrices.whole(n, name == "Cholesky"))
+        free_gpu_memory()
+
+    for workers in (1, 2, 4):
+        who = "1 worker" if workers == 1 else f"{workers} workers sharing the GPU"
+        with mg.start(workers, backend="cuda", CUDA_VISIBLE_DEVICES="0") as cluster:
+            for name, n in LARGE.items():
+                for tiles in (True, False):
+                    lazy = matrices.lazy(
+                        n, name == "Cholesky", (4096, 4096) if tiles else (n, 2048)
+                    )
+                    a = mg.asarray(lazy, chunks=4096 if tiles else "auto")
+                    timing = _ours(name, a, before=lambda: time.sleep(0.1))
+                    work = f"{name}, n={n}, {who}" + ", from 4096² chunks" * tiles
+                    note = f"{_spare_panels(cluster, name, a):.1f} panels"
+                    yield row(work, timing, *peers[name], flops=_flops(name, n), note=note)
+                    del a
+                    time.sleep(0.2)
+                if workers == 1:
+                    peers[name] = "itself on 1 worker", timing

@@ -1,0 +1,99 @@
+"""Timing, and the files of results."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+
+
+@dataclass
+class Timing:
+    seconds: list[float]
+    error: float | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def wait_for_gpu() -> None:
+    if cupy := sys.modules.get("cupy"):
+        cupy.cuda.Device().synchronize()
+
+
+def measure(
+    run: Callable[[], Any],
+    error: Callable[[Any], float] | None = None,
+    *,
+    repeats: int,
+    before: Callable[[], Any] = lambda: None,
+    wait: Callable[[], None] = wait_for_gpu,
+) -> Timing:
+    """Wall-clock times until the GPU is idle, after a warm-up, and the last run's error."""
+    seconds, result = [], None
+    for _ in range(1 + repeats):
+        result = None
+        before()
+        wait()
+        start = time.perf_counter()
+        result = run()
+        wait()
+        seconds.append(time.perf_counter() - start)
+    return Timing(seconds[1:], float(error(result)) if error else None)
+
+
+def row(work: str, ours: Timing, peer: str | None, theirs: Timing | None, **more: Any) -> dict:
+    """One line of results. `more` may hold `flops`, `bytes` and a `note`."""
+    line = {"work": work, "median_seconds": ours.median, **vars(ours), **more}
+    if theirs:
+        line["peer"] = {"name": peer, "median_seconds": theirs.median, **vars(theirs)}
+    ratio = f"{theirs.median / ours.median:.2f}x {peer}" if theirs else ""
+    print(
+        f"{work}: {ours.median * 1e3:.3f} ms, error {ours.error or 0:.0e}",
+        ratio,
+        more.get("note", ""),
+    )
+    return line
+
+
+def machine(device: str) -> dict[str, Any]:
+    packages = "numpy", "scipy", "dask", "dask-cuda", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax"
+    installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
+    return {
+        "date": datetime.date.today().isoformat(),
+        "device": device,
+        "python": platform.python_version(),
+        "packages": {name: installed[name] for name in packages if name in installed},
+    }
+
+
+def gpu_name() -> str:
+    import cupy
+
+    return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+
+
+def free_gpu_memory() -> None:
+    import cupy
+
+    cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+def save(folder: Path, suite: str, device: str, rows: list[dict]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = ",\n".join(f"  {json.dumps(line)}" for line in rows)
+    text = f'{{"machine": {json.dumps(machine(device))},\n "rows": [\n{lines}\n]}}\n'
+    (folder / f"{suite}.json").write_text(text)

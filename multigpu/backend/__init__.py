@@ -1,0 +1,1 @@
+"""Arithmetic on one device: one protocol, implemented for the CPU and for CUDA."""

@@ -1,0 +1,1 @@
+"""The CPU backend, on NumPy and SciPy."""

@@ -1,0 +1,81 @@
+"""The CPU as a `Backend`. Every call has finished when it returns, so there is nothing to order."""
+
+from __future__ import annotations
+
+import math
+import platform
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import ModuleType
+
+import numpy as np
+import psutil
+
+from multigpu.backend.cpu import blas, expm, lapack, matrices, tridiagonal
+from multigpu.backend.protocol import Array, BackendName, Mark, Memory, Timer
+from multigpu.errors import OutOfMemoryError
+
+
+class _WallTimer:
+    elapsed: float | None = None
+
+    def seconds(self) -> float | None:
+        return self.elapsed
+
+
+class CpuBackend:
+    name: BackendName = "cpu"
+    xp: ModuleType = np
+
+    empty = staticmethod(matrices.empty)
+    copy = staticmethod(matrices.copy)
+    gemm = staticmethod(blas.gemm)
+    herk = staticmethod(blas.herk)
+    trsm = staticmethod(blas.trsm)
+    potrf = staticmethod(lapack.potrf)
+    getrf = staticmethod(lapack.getrf)
+    swap_rows = staticmethod(lapack.swap_rows)
+    pivots = staticmethod(lapack.pivots)
+    swaps = staticmethod(lapack.swaps)
+    expm = staticmethod(expm.expm)
+    solve_tridiagonal = staticmethod(tridiagonal.solve_tridiagonal)
+
+    def describe(self) -> dict[str, str]:
+        return {"name": f"CPU ({platform.machine()})", "id": socket.gethostname()}
+
+    def memory(self) -> Memory:
+        return Memory(psutil.Process().memory_info().rss, psutil.virtual_memory().available)
+
+    def asarray(self, x: Array) -> Array:
+        if hasattr(x, "__cuda_array_interface__"):
+            raise TypeError(
+                "these workers compute on the CPU, but the data is on a GPU; start GPU workers "
+                "with mg.start(), or bring the data to the host with mg.to_numpy"
+            )
+        return np.asarray(x)
+
+    @contextmanager
+    def task(self, *, timed: bool = False) -> Iterator[Timer]:
+        timer, start = _WallTimer(), time.perf_counter()
+        try:
+            yield timer
+        except MemoryError as error:
+            shape, dtype = getattr(error, "shape", None), getattr(error, "dtype", None)
+            if shape is None or dtype is None:
+                raise
+            needed = math.prod(shape) * dtype.itemsize
+            raise OutOfMemoryError(needed, self.memory().free, "the host") from None
+        timer.elapsed = time.perf_counter() - start
+
+    def lane(
+        self, index: int | None, *, after: Iterable[Mark], uses: object
+    ) -> AbstractContextManager[Mark]:
+        return nullcontext(Mark())
+
+    def tidy(self) -> None:
+        """Nothing is ever kept alive."""
+
+    def close(self) -> None:
+        """There are no handles to destroy."""

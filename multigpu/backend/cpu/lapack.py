@@ -1,0 +1,49 @@
+"""Factorizations of one panel, and its row swaps."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.linalg import lapack
+
+from multigpu.backend.protocol import Array
+
+
+def potrf(a: Array) -> int | None:
+    factor, info = lapack.get_lapack_funcs("potrf", (a,))(a, lower=1, clean=0, overwrite_a=1)
+    if factor is not a:
+        a[...] = factor
+    if info:
+        return info - 1
+    # OpenBLAS takes a NaN pivot, which overflow in an indefinite matrix makes, for a positive one.
+    undefined = np.flatnonzero(np.isnan(a.diagonal()))
+    return int(undefined[0]) if undefined.size else None
+
+
+def getrf(a: Array) -> tuple[Array, int | None]:
+    factor, swaps, info = lapack.get_lapack_funcs("getrf", (a,))(a, overwrite_a=1)
+    if factor is not a:
+        a[...] = factor
+    return swaps, info - 1 if info else None
+
+
+def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:
+    order = row_order(swaps, len(a))
+    moved = np.flatnonzero(order != np.arange(len(a)))
+    target, source = (order[moved], moved) if undo else (moved, order[moved])
+    a[target] = a[source]
+
+
+def pivots(swaps: Array) -> Array:
+    return swaps
+
+
+def swaps(pivots: Array) -> Array:
+    return pivots
+
+
+def row_order(pivots: Array, rows: int) -> Array:
+    """Where each row comes from, once row i has been swapped with row pivots[i] for each i."""
+    order = np.arange(rows, dtype=np.float64)[:, None]
+    if len(pivots):
+        order = lapack.dlaswp(order, pivots)
+    return order[:, 0].astype(np.int64)

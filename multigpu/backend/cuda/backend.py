@@ -1,0 +1,157 @@
+"""One GPU as a `Backend`."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import cupy
+import numpy as np
+
+from multigpu.backend.cuda import blas, expm, lapack, matrices, tridiagonal
+from multigpu.backend.cuda.ipc import Ipc
+from multigpu.backend.cuda.streams import EventTimer, Lanes
+from multigpu.backend.protocol import Array, BackendName, Memory, Timer, Trans
+from multigpu.errors import OutOfMemoryError
+
+if TYPE_CHECKING:
+    from multigpu.backend.cuda.pool import Pool
+
+_backends: dict[int, CudaBackend] = {}
+
+
+def on_device(device: int | None = None) -> CudaBackend:
+    """This process's one backend for a GPU, by default the current one."""
+    device = cupy.cuda.runtime.getDevice() if device is None else device
+    return _backends.get(device) or _backends.setdefault(device, CudaBackend(device))
+
+
+class CudaBackend:
+    name: BackendName = "cuda"
+    xp: ModuleType = cupy
+
+    empty = staticmethod(matrices.empty)
+    copy = staticmethod(matrices.copy)
+    swap_rows = staticmethod(lapack.swap_rows)
+    pivots = staticmethod(lapack.pivots)
+    swaps = staticmethod(lapack.swaps)
+    solve_tridiagonal = staticmethod(tridiagonal.solve_tridiagonal)
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.pool: Pool | None = None
+        self.ipc: Ipc | None = None
+        self._lanes = Lanes()
+        self._lock = threading.RLock()
+        self.lane, self.tidy = self._lanes.lane, self._lanes.tidy
+        # Only data-centre cards run FP64 at speed; the others emulate its tensor instruction.
+        runtime = cupy.cuda.runtime
+        ratio = runtime.deviceGetAttribute(
+            runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, device
+        )
+        self.tensor = int(cupy.cuda.Device(device).compute_capability) >= 80 and ratio <= 4
+
+    def serve(self, share: float | None) -> None:
+        """Become a worker's backend: one pool for the process, all handles, and IPC."""
+        from multigpu.backend.cuda.pool import Pool
+
+        self.pool = self.pool or Pool(share)
+        self.ipc = self.ipc or Ipc(shareable=self.pool.shareable)
+        self._lanes.make_handles()
+
+    def close(self) -> None:
+        with self._lock:
+            self._lanes.close()
+            if self.ipc:
+                self.ipc.keep_only(())
+
+    def describe(self) -> dict[str, str]:
+        name = cupy.cuda.runtime.getDeviceProperties(self.device)["name"].decode()
+        return {"name": name, "id": cupy.cuda.Device(self.device).pci_bus_id}
+
+    def memory(self) -> Memory:
+        if self.pool:
+            return self.pool.memory()
+        with cupy.cuda.Device(self.device):
+            pool = cupy.get_default_memory_pool()
+            return Memory(pool.used_bytes(), pool.free_bytes() + cupy.cuda.runtime.memGetInfo()[0])
+
+    def explain(self, error: MemoryError) -> MemoryError:
+        """Our error for a refusal by CuPy's or RMM's allocator, and any other as it is."""
+        found = re.search(
+            r"(?:memory allocating|failed to allocate) ([\d,.]+) ?([KMGT]?)", str(error)
+        )
+        if not found:
+            return error
+        needed = float(found[1].replace(",", "")) * 1024 ** " KMGT".index(found[2] or " ")
+        return OutOfMemoryError(int(needed), self.memory().free, "the GPU")
+
+    def asarray(self, x: Array) -> Array:
+        if isinstance(x, cupy.ndarray):
+            return x
+        with cupy.cuda.Device(self.device):
+            if isinstance(x, np.ndarray | np.generic):
+                return cupy.asarray(np.asarray(x, x.dtype.newbyteorder("=")))
+            # DLPack cannot carry the flags by which PyTorch defers a conjugation or a negation.
+            for resolve in ("resolve_conj", "resolve_neg"):
+                x = getattr(x, resolve)() if hasattr(x, resolve) else x
+            return cupy.from_dlpack(x)
+
+    @contextmanager
+    def task(self, *, timed: bool = False) -> Iterator[Timer]:
+        timer = EventTimer()
+        with self._lock, cupy.cuda.Device(self.device):
+            outer, self._lanes.timer = self._lanes.timer, timer if timed else None
+            stream = cupy.cuda.get_current_stream()
+            start = stream.record(cupy.cuda.Event()) if timed else None
+            try:
+                yield timer
+            except BaseException as error:
+                with suppress(cupy.cuda.runtime.CUDARuntimeError):
+                    self._lanes.drain()
+                if isinstance(error, MemoryError):
+                    raise self.explain(error) from None
+                raise
+            finally:
+                self._lanes.timer = outer
+            self.tidy()
+            if timed:
+                end = stream.record(cupy.cuda.Event())
+                timer.intervals = timer.intervals or [(start, end)]
+                end.synchronize()
+
+    def gemm(
+        self, a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N"
+    ) -> None:
+        blas.gemm(self._lanes.handle("blas"), a, b, out, trans_a, trans_b)
+
+    def herk(self, a: Array, *, out: Array) -> None:
+        blas.herk(self._lanes.handle("blas"), a, out)
+
+    def trsm(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        lower: bool,
+        trans: Trans = "N",
+        unit: bool = False,
+        right: bool = False,
+    ) -> None:
+        blas.trsm(self._lanes.handle("blas"), a, b, lower, trans, unit, right)
+
+    def potrf(self, a: Array) -> int | None:
+        return lapack.potrf(self._lanes.handle("solver"), a)
+
+    def getrf(self, a: Array) -> tuple[Array, int | None]:
+        return lapack.getrf(self._lanes.handle("solver"), a)
+
+    def expm(self, a: Array) -> Array:
+        def product(x: Array, y: Array) -> Array:
+            return blas.product(self._lanes.handle("blas"), x, y)
+
+        return expm.expm(a, product, tensor=self.tensor)

@@ -1,0 +1,122 @@
+// The careful path: Gaussian elimination with scaled partial pivoting, a thread for each system.
+// The twin of cpu/tridiagonal.py. U and the right-hand side go through `scratch`, interleaved by
+// thread so that the traffic is coalesced.
+//
+// A periodic system is taken in the order 0, n-1, 1, n-2, ..., in which it is pentadiagonal.
+#include "systems.cuh"
+
+constexpr int HALF = PERIODIC ? 2 : 1, WIDTH = 2 * HALF + 1;
+
+struct BandRow {
+  Scalar at[WIDTH], b;
+
+  __device__ void shift_left() {
+#pragma unroll
+    for (int j = 0; j < WIDTH; ++j) at[j] = j + 1 < WIDTH ? at[j + 1] : Scalar(0);
+  }
+};
+
+__device__ inline Index row_at(Index place, Index n) {
+  return !PERIODIC ? place : place % 2 ? n - 1 - place / 2 : place / 2;
+}
+__device__ inline Index place_of(Index row, Index n) {
+  return 2 * row < n ? 2 * row : 2 * (n - 1 - row) + 1;
+}
+
+// The row at `place`, from column place - HALF on, scaled by a power of two to a size near 1.
+__device__ inline BandRow fetch(const System& system, Index place, bool& finite) {
+  const Index n = system.all.n;
+  BandRow out;
+#pragma unroll
+  for (int j = 0; j < WIDTH; ++j) out.at[j] = Scalar(0);
+  out.b = Scalar(0);
+  if (place >= n) return out;
+
+  const Index i = row_at(place, n);
+  const Row row = system.row(i);
+  finite &= is_finite(row.a) && is_finite(row.d) && is_finite(row.c) && is_finite(row.b);
+  const int before = PERIODIC ? place_of(i > 0 ? i - 1 : n - 1, n) - place : -1;
+  const int after = PERIODIC ? place_of(i < n - 1 ? i + 1 : 0, n) - place : 1;
+  Real largest = SMALLEST_NORMAL;
+#pragma unroll
+  for (int j = 0; j < WIDTH; ++j) {
+    if (j == HALF + before) out.at[j] = out.at[j] + row.a;
+    if (j == HALF) out.at[j] = out.at[j] + row.d;
+    if (j == HALF + after) out.at[j] = out.at[j] + row.c;
+    largest = fmax(largest, modulus(out.at[j]));
+  }
+  const Real scale = fmax(scalbn(Real(0.5), -ilogb(fmin(largest, 1 / SMALLEST_NORMAL))), SMALLEST_NORMAL);
+#pragma unroll
+  for (int j = 0; j < WIDTH; ++j) out.at[j] = out.at[j] * scale;
+  out.b = row.b * scale;
+  return out;
+}
+
+// Solves systems chosen[0..count), and writes to `vanished` each one's first singular pivot or -1.
+extern "C" __global__ void solve(const __grid_constant__ Systems systems,
+                                 const Index* __restrict__ chosen, Index count, double tolerance,
+                                 Scalar* __restrict__ scratch, Index* __restrict__ vanished) {
+  const Index me = Index(blockIdx.x) * blockDim.x + threadIdx.x, n = systems.n;
+  if (me >= count) return;
+  const System system(systems, chosen[me]);
+  const auto saved = [&](Index i, int j) -> Scalar& {
+    return scratch[(i * (WIDTH + 1) + j) * count + me];
+  };
+
+  // The rows that reach column i, and the original size of the columns from i on.
+  BandRow window[HALF + 1] = {};
+  Real column_size[WIDTH] = {};
+  bool finite = true;
+  Index singular = -1;
+  BandRow ahead = fetch(system, 0, finite);
+  for (Index i = -HALF; i < n; ++i) {
+    window[HALF] = ahead;
+    ahead = fetch(system, i + HALF + 1, finite);
+#pragma unroll
+    for (int j = 0; j < WIDTH; ++j)
+      column_size[j] = fmax(j + 1 < WIDTH ? column_size[j + 1] : Real(0), modulus(window[HALF].at[j]));
+
+    if (i >= 0) {
+#pragma unroll
+      for (int r = 1; r <= HALF; ++r)
+        if (magnitude(window[r].at[0]) > magnitude(window[0].at[0])) {
+          const BandRow larger = window[r];
+          window[r] = window[0];
+          window[0] = larger;
+        }
+      if (singular < 0 && modulus(window[0].at[0]) <= Real(tolerance) * column_size[0])
+        singular = row_at(i, n);
+      const Scalar inverse = saved(i, 0) = reciprocal(window[0].at[0]);
+#pragma unroll
+      for (int j = 1; j < WIDTH; ++j) saved(i, j) = window[0].at[j];
+      saved(i, WIDTH) = window[0].b;
+#pragma unroll
+      for (int r = 1; r <= HALF; ++r) {
+        const Scalar factor = -(window[r].at[0] * inverse);
+#pragma unroll
+        for (int j = 1; j < WIDTH; ++j)
+          window[r].at[j] = multiply_add(factor, window[0].at[j], window[r].at[j]);
+        window[r].b = multiply_add(factor, window[0].b, window[r].b);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < HALF; ++r) {
+      window[r] = window[r + 1];
+      window[r].shift_left();
+    }
+  }
+
+  vanished[me] = finite ? singular : -1;
+  BandRow later = {};  // at[j] is the unknown j places on
+#pragma unroll 4
+  for (Index i = n - 1; i >= 0; --i) {
+    Scalar sum = saved(i, WIDTH);
+#pragma unroll
+    for (int j = WIDTH - 1; j > 0; --j) {
+      later.at[j] = later.at[j - 1];
+      sum = multiply_add(-saved(i, j), later.at[j], sum);
+    }
+    later.at[0] = sum * saved(i, 0);
+    system.unknown(row_at(i, n)) = finite && singular < 0 ? later.at[0] : Scalar(not_a_number());
+  }
+}

@@ -1,0 +1,134 @@
+// Exponentials of n x n matrices, padded with zeros to N = 8 * TILES. One read and one write of
+// the stack.
+//
+// Each of TILES warps holds a strip of 8 rows of every power in registers; the right-hand factor
+// of a product is shared through shared memory. Lane 4 g + t holds, of row g, columns 2 t and
+// 2 t + 1 of each 8 x 8 tile. That is the accumulator layout of the FP64 tensor instruction
+// mma.m8n8k4, and also serves as its left operand if the two columns are taken as two steps of k.
+// With TENSOR, single precision is widened and takes that instruction too; TF32 is never used.
+#include "expm.cuh"
+
+constexpr int N = 8 * TILES;
+constexpr int TEAMS = THREADS / (32 * TILES);
+static_assert(TEAMS == 1 || TILES == 1, "teams of several warps need the block's barrier");
+
+#if TENSOR
+typedef double WorkReal;
+
+__device__ inline void mma(double& z0, double& z1, double x, double y) {
+  asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+               : "+d"(z0), "+d"(z1)
+               : "d"(x), "d"(y));
+}
+__device__ inline void mma(Complex<double>& z0, Complex<double>& z1, Complex<double> x,
+                           Complex<double> y) {
+  mma(z0.re, z1.re, x.re, y.re);
+  mma(z0.im, z1.im, x.re, y.im);
+  mma(z0.re, z1.re, -x.im, y.im);
+  mma(z0.im, z1.im, x.im, y.re);
+}
+#else
+typedef Real WorkReal;
+#endif
+typedef ScalarOver<WorkReal> WorkScalar;
+
+struct Strips {
+  static constexpr int COUNT = 2 * TILES, ROWS = 1;
+  static constexpr int PITCH = N + (IS_COMPLEX ? 1 : 2);  // operand loads hit every bank once
+  using Work = WorkReal;
+  struct Part {
+    WorkScalar at[COUNT];
+  };
+  struct alignas(16) Shared {
+    WorkScalar y[N][PITCH];
+    Work partial[TILES];
+  };
+
+  Shared& shared;
+  const int strip, g, t;
+
+  __device__ int row() const { return 8 * strip + g; }
+  __device__ int column(int e) const { return 8 * (e / 2) + 2 * t + e % 2; }
+  __device__ static constexpr int row_of(int) { return 0; }
+  __device__ bool on_diagonal(int e) const { return row() == column(e); }
+  __device__ bool any_in_row(bool flag) const {
+    return __ballot_sync(WHOLE_WARP, flag) >> 4 * g & 0xf;
+  }
+  __device__ void barrier() const { TILES == 1 ? __syncwarp() : __syncthreads(); }
+
+  // Successive calls are kept apart by the barriers of a `publish` or by the first one here.
+  template <class Combine>
+  __device__ Work reduce(Work value, Combine combine) const {
+    value = across_warp(value, combine);
+    if (TILES == 1) return value;
+    barrier();
+    if (g == 0 && t == 0) shared.partial[strip] = value;
+    barrier();
+    value = shared.partial[0];
+#pragma unroll
+    for (int s = 1; s < TILES; ++s) value = combine(value, shared.partial[s]);
+    return value;
+  }
+
+  __device__ void publish(const Part& y) const {
+    barrier();
+#pragma unroll
+    for (int e = 0; e < COUNT; ++e) shared.y[row()][column(e)] = y.at[e];
+    barrier();
+  }
+
+  __device__ Part times(const Part& x) const {
+    Part z;
+#pragma unroll
+    for (int e = 0; e < COUNT; ++e) z.at[e] = WorkScalar(0);
+#if TENSOR
+#pragma unroll
+    for (int k = 0; k < COUNT; ++k)
+#pragma unroll
+      for (int j = 0; j < TILES; ++j)
+        mma(z.at[2 * j], z.at[2 * j + 1], x.at[k], shared.y[column(k)][8 * j + g]);
+#else
+#pragma unroll 1
+    for (int holder = 0; holder < 4; ++holder)
+#pragma unroll
+      for (int k = 0; k < COUNT; ++k) {
+        const WorkScalar left = from_lane(x.at[k], 4 * g + holder);
+        const WorkScalar* right = shared.y[8 * (k / 2) + 2 * holder + k % 2];
+#pragma unroll
+        for (int e = 0; e < COUNT; ++e) z.at[e] = multiply_add(left, right[column(e)], z.at[e]);
+      }
+#endif
+    return z;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    expm(const Scalar* __restrict__ a, Scalar* __restrict__ out, Index count, Index order) {
+  __shared__ Strips::Shared shared[TEAMS];
+  const int n = order, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const Index matrix = Index(blockIdx.x) * TEAMS + warp / TILES;
+  if (matrix >= count) return;
+
+  Strips team = {shared[warp / TILES], warp % TILES, lane / 4, lane % 4};
+  const Index row = (matrix * n + team.row()) * n;
+  const auto inside = [&](int e) { return team.row() < n && team.column(e) < n; };
+
+  Strips::Part part;
+#pragma unroll
+  for (int e = 0; e < Strips::COUNT; ++e)
+    part.at[e] = WorkScalar(inside(e) ? a[row + team.column(e)] : Scalar(0));
+  part = exponential(team, part);
+
+  // Rows of even length start on a pair's boundary, since `out` is freshly allocated.
+#pragma unroll
+  for (int e = 0; e < Strips::COUNT; e += 2) {
+    const Packet<Scalar, 2> pair = {Scalar(part.at[e]), Scalar(part.at[e + 1])};
+    Scalar* target = out + row + team.column(e);
+    if (n % 2 == 0) {
+      if (inside(e)) *reinterpret_cast<Packet<Scalar, 2>*>(target) = pair;
+    } else {
+      if (inside(e)) target[0] = pair.at[0];
+      if (inside(e + 1)) target[1] = pair.at[1];
+    }
+  }
+}

@@ -1,0 +1,75 @@
+"""Factorizations of one panel by cuSOLVER's 64-bit calls, and its row swaps."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from nvmath.bindings import cusolverDn
+
+from multigpu.backend.cuda import programs
+from multigpu.backend.cuda.blas import LOWER
+from multigpu.backend.cuda.compiler import kernel
+from multigpu.backend.cuda.matrices import leading_dimension
+from multigpu.backend.protocol import Array
+
+_DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
+_SWAP_THREADS = 512
+
+
+@cache
+def _default_parameters() -> int:
+    return cusolverDn.create_params()
+
+
+def _run(routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int]) -> int | None:
+    """Call a factorization and wait for it. Returns the pivot that it reports, from 0."""
+    on_device, on_host = workspace
+    device, host = cupy.cuda.alloc(on_device), np.empty(on_host, np.uint8)
+    info = cupy.empty((), np.int32)
+    routine(*arguments, device.ptr, on_device, host.ctypes.data, on_host, info.data.ptr)
+    status = int(info.get())
+    if status < 0:
+        raise RuntimeError(f"cuSOLVER refused argument {-status} of {routine.__name__}")
+    return status - 1 if status else None
+
+
+def potrf(handle: int, a: Array) -> int | None:
+    kind = _DATA_TYPE[a.dtype.char]
+    matrix = LOWER, a.shape[0], kind, a.data.ptr, leading_dimension(a)
+    arguments = handle, _default_parameters(), *matrix, kind
+    return _run(cusolverDn.xpotrf, arguments, cusolverDn.xpotrf_buffer_size(*arguments))
+
+
+def getrf(handle: int, a: Array) -> tuple[Array, int | None]:
+    kind, count = _DATA_TYPE[a.dtype.char], a.shape[1]
+    matrix = handle, _default_parameters(), *a.shape, kind, a.data.ptr, leading_dimension(a)
+    pivots = cupy.empty(count, np.int64)
+    workspace = cusolverDn.xgetrf_buffer_size(*matrix, kind)
+    zero_pivot = _run(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace)
+    return _trace(pivots), zero_pivot
+
+
+def _trace(pivots: Array) -> Array:
+    """cuSOLVER's pivots as the `Swap` records of kernels/matrices.cu."""
+    count = len(pivots)
+    records = cupy.empty((count, 3), np.int32)
+    trace = kernel(programs.matrices(np.dtype(np.float64)), "trace_swaps")
+    trace((-(-count // _SWAP_THREADS),), (_SWAP_THREADS,), (pivots, count, records))
+    return records
+
+
+def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:
+    if a.size:
+        arguments = a, leading_dimension(a), swaps, len(swaps), int(undo)
+        kernel(programs.matrices(a.dtype), "swap_rows")((a.shape[1],), (_SWAP_THREADS,), arguments)
+
+
+def pivots(swaps: Array) -> Array:
+    return swaps.get()[:, 0]
+
+
+def swaps(pivots: Array) -> Array:
+    return _trace(cupy.asarray(pivots.astype(np.int64) + 1))

@@ -1,0 +1,51 @@
+"""One RMM pool under both CuPy and Dask, since two allocators starve each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cupy
+import rmm
+from rmm.allocators.cupy import rmm_cupy_allocator
+
+from multigpu.backend.protocol import Memory
+
+_INITIAL_BYTES = 2**26
+
+
+def _layers(resource: Any) -> list[Any]:
+    upstream = _layers(resource.get_upstream()) if hasattr(resource, "get_upstream") else []
+    return [resource, *upstream]
+
+
+class Pool:
+    """Installs a pool of at most `share` of the GPU, unless the worker was given an allocator."""
+
+    def __init__(self, share: float | None) -> None:
+        resource = rmm.mr.get_current_device_resource()
+        self._limit: int | None = None
+        if isinstance(resource, rmm.mr.CudaMemoryResource):
+            if share:
+                self._limit = int(share * cupy.cuda.runtime.memGetInfo()[1]) // 256 * 256
+                # Capped from below, the pool doubles as needed. Told its maximum, it takes half.
+                resource = rmm.mr.LimitingResourceAdaptor(resource, self._limit)
+            resource = rmm.mr.PoolMemoryResource(resource, _INITIAL_BYTES)
+        self.statistics = rmm.mr.StatisticsResourceAdaptor(resource)
+        rmm.mr.set_current_device_resource(self.statistics)
+        cupy.cuda.set_allocator(rmm_cupy_allocator)
+        cupy.get_default_memory_pool().free_all_blocks()
+
+        layers = _layers(resource)
+        self._pool = next((r for r in layers if isinstance(r, rmm.mr.PoolMemoryResource)), None)
+        self._plain = isinstance(layers[-1], rmm.mr.CudaMemoryResource)
+
+    @property
+    def shareable(self) -> bool:
+        """Whether its blocks can be opened by another process, and are never given back."""
+        return self._pool is not None and self._plain
+
+    def memory(self) -> Memory:
+        used = self.statistics.allocation_counts.current_bytes
+        reserved = self._pool.pool_size() if self._pool else used
+        reachable = reserved + cupy.cuda.runtime.memGetInfo()[0]
+        return Memory(used, min(reachable, self._limit or reachable) - used)

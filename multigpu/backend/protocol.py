@@ -1,0 +1,169 @@
+"""What the layers above may ask of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array."""
+DType: TypeAlias = np.dtype[Any]
+BackendName: TypeAlias = Literal["cpu", "cuda"]
+Trans: TypeAlias = Literal["N", "T", "C"]
+
+_UNBOUNDED = 2**62
+
+
+class Band(NamedTuple):
+    """The entries (i, j) of a matrix with ``low <= i - j <= high``."""
+
+    low: int = -_UNBOUNDED
+    high: int = _UNBOUNDED
+
+    def seen_from(self, row: int, column: int) -> Band:
+        """The same entries, counted from the corner of a block that starts at (row, column)."""
+        return Band(self.low - row + column, self.high - row + column)
+
+
+WHOLE = Band()
+LOWER, STRICTLY_LOWER = Band(low=0), Band(low=1)
+UPPER, STRICTLY_UPPER = Band(high=0), Band(high=-1)
+
+
+class Mark:
+    """A point in a device's queue. Pickling waits for it, so no data leaves half written."""
+
+    def __init__(self, event: Any = None) -> None:
+        self.event = event
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        self.wait()
+        return Mark, ()
+
+
+class Timer(Protocol):
+    def seconds(self) -> float | None:
+        """Device time of the task, or None while some of it is still queued."""
+
+
+class Memory(NamedTuple):
+    used: int
+    free: int
+
+
+class Tridiagonal(NamedTuple):
+    """Systems along the last axis, as views that share their batch shape and dtype.
+
+    `dl` and `du` have n entries, or n - 1 when they come without the ones that point outside.
+    """
+
+    dl: Array
+    d: Array
+    du: Array
+    b: Array
+    periodic: bool
+
+
+class Breakdown(NamedTuple):
+    """The first singular system of a batch, by its flat index, and the pivot that vanished."""
+
+    system: int
+    pivot: int
+
+
+def singular_tolerance(n: int, dtype: DType) -> float:
+    """The size, relative to its column, at which a banded pivot is only rounding error."""
+    return float(np.finfo(dtype).eps) * min(4 * n**0.5, 256)
+
+
+class Backend(Protocol):
+    """One device. Matrices given to the BLAS and LAPACK calls are views of `empty`'s."""
+
+    name: BackendName
+    xp: ModuleType
+
+    # Memory
+
+    def describe(self) -> dict[str, str]:
+        """The device's `name`, and an `id` that is equal for workers which share it."""
+
+    def memory(self) -> Memory: ...
+
+    def asarray(self, x: Array) -> Array:
+        """`x` on this device, without a copy if it is there already."""
+
+    def empty(self, rows: int, columns: int, dtype: DType) -> Array:
+        """A column-major matrix, whose columns may be padded."""
+
+    def copy(self, a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> None:
+        """Copy `band` of `a` and zero the rest of `out`, adding each column's 1-norm to `sums`."""
+
+    # Ordering
+
+    def task(self, *, timed: bool = False) -> AbstractContextManager[Timer]:
+        """Claim the device. An error leaves nothing queued, and out of memory becomes our error."""
+
+    def lane(
+        self, index: int | None, *, after: Iterable[Mark], uses: object
+    ) -> AbstractContextManager[Mark]:
+        """Queue the enclosed calls beside other work, and yield the mark of their end.
+
+        Lane None overtakes the numbered ones. `uses` is kept alive until the mark is reached.
+        """
+
+    def tidy(self) -> None:
+        """Let go of what finished lanes were keeping alive. Safe on any thread."""
+
+    def close(self) -> None: ...
+
+    # BLAS and LAPACK, in place
+
+    def gemm(
+        self, a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N"
+    ) -> None:
+        """out -= op(a) op(b)"""
+
+    def herk(self, a: Array, *, out: Array) -> None:
+        """out -= a a^H, in the lower triangle."""
+
+    def trsm(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        lower: bool,
+        trans: Trans = "N",
+        unit: bool = False,
+        right: bool = False,
+    ) -> None:
+        """b = op(a)^-1 b, or b op(a)^-1 from the right."""
+
+    def potrf(self, a: Array) -> int | None:
+        """Lower Cholesky factor. Returns the first pivot that is not positive, if any."""
+
+    def getrf(self, a: Array) -> tuple[Array, int | None]:
+        """LU of a tall or square matrix. Returns its row swaps, and the first zero pivot if any."""
+
+    def swap_rows(self, a: Array, swaps: Array, *, undo: bool = False) -> None: ...
+
+    def pivots(self, swaps: Array) -> Array:
+        """On the host: for each row i in turn, the row that was swapped with it."""
+
+    def swaps(self, pivots: Array) -> Array:
+        """The inverse of `pivots`."""
+
+    # Batched
+
+    def expm(self, a: Array) -> Array:
+        """Exponentials of a C-contiguous stack (count, n, n) that is not empty."""
+
+    def solve_tridiagonal(self, systems: Tridiagonal, *, out: Array) -> Breakdown | None:
+        """Solve a batch that is not empty. Singular and non-finite systems give NaN."""

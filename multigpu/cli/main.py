@@ -1,0 +1,80 @@
+"""Arguments, exit codes and error messages."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import multigpu as mg
+from multigpu.cli import demo, solve
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--workers", type=_positive, metavar="N", help="default: one for each GPU")
+    common.add_argument("--backend", choices=("auto", "cuda", "cpu"), default="auto")
+    common.add_argument(
+        "--scheduler",
+        metavar="ADDRESS_OR_FILE",
+        help="use a running cluster instead of starting one",
+    )
+    common.add_argument("--json", action="store_true", help="print the results as JSON")
+
+    parser = argparse.ArgumentParser("multigpu", description="Linear algebra across GPUs.")
+    parser.add_argument("--version", action="version", version=f"multigpu {mg.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations: a later flag would make one that scripts rely on ambiguous.
+        return commands.add_parser(
+            name, parents=[common], help=summary, description=summary, allow_abbrev=False
+        )
+
+    command("demo", "Solve three problems sized to this machine.").set_defaults(run=demo.run)
+    solver = command("solve", "Solve A X = B, and print the backward error.")
+    solver.add_argument("a", type=Path, metavar="A", help="a square matrix: .mtx, .mtx.gz or .npy")
+    solver.add_argument("b", type=Path, metavar="B", nargs="?", help="default: A times all ones")
+    solver.add_argument("-o", "--output", type=Path, metavar="X.npy", help="where to save X")
+    solver.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+    solver.add_argument(
+        "--assume-a",
+        choices=("gen", "pos"),
+        default="gen",
+        help="pos: positive definite, by Cholesky, from the lower triangle",
+    )
+    solver.add_argument("--block", type=_positive, metavar="WIDTH", help="of the block columns")
+    solver.set_defaults(run=solve.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except KeyboardInterrupt:
+        print("multigpu: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except (
+        np.linalg.LinAlgError,
+        RuntimeError,
+        MemoryError,
+        ValueError,
+        TypeError,
+        OSError,
+    ) as error:
+        print(f"multigpu: {error}", file=sys.stderr)
+        failed = isinstance(error, np.linalg.LinAlgError | RuntimeError | MemoryError)
+        return FAILED if failed else BAD_INPUT
+    return 0

@@ -1,0 +1,32 @@
+"""The cluster that a command runs on."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import multigpu as mg
+
+
+@contextmanager
+def cluster_for(arguments: Namespace) -> Iterator[mg.Cluster]:
+    if arguments.scheduler is None:
+        with mg.start(arguments.workers, backend=arguments.backend) as cluster:
+            yield cluster
+        return
+    with mg.connect(arguments.scheduler) as cluster:
+        if arguments.backend not in ("auto", cluster.backend):
+            raise ValueError(
+                f"that cluster's backend is {cluster.backend}, not {arguments.backend}"
+            )
+        with cluster.using(arguments.workers) if arguments.workers else nullcontext():
+            yield cluster
+
+
+def describe(cluster: mg.Cluster) -> str:
+    devices = cluster.devices
+    distinct = len({(device["host"], device["device_id"]) for device in devices})
+    names = " and ".join(sorted({device["device"] for device in devices}))
+    workers = f"{len(devices)} worker{'s' * (len(devices) > 1)}"
+    return f"{workers} {'sharing' if distinct < len(devices) else 'on'} {distinct} x {names}"

@@ -1,0 +1,1 @@
+"""Factorizations of one matrix, as block columns spread over the workers."""

@@ -1,0 +1,94 @@
+"""The values that a factorization passes from task to task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from multigpu.backend.protocol import Array, Mark
+from multigpu.errors import WorkerLostError
+from multigpu.runtime.parcel import Parcel
+
+
+def check_stamp(found: int | None, expected: int) -> None:
+    """Updates are in place, so a task that Dask runs twice or out of turn must not go ahead."""
+    if found != expected:
+        raise WorkerLostError(
+            "part of this work was run twice, as happens when a worker is lost, and was refused; "
+            "run the operation again"
+        )
+
+
+@dataclass(eq=False)
+class Column(Parcel):
+    """A block column. `start` and `top` are the global column and row of ``data[0, 0]``."""
+
+    start: int
+    top: int
+    data: Array
+    norm: float = 0
+    """The largest 1-norm among its columns, before any update."""
+    step: int = 0
+    """How many panels have been applied to it."""
+    ready: Mark = field(default_factory=Mark)
+    swaps: Array = None
+    """Its own row swaps, counted from row `start`. Earlier columns never receive them."""
+    zero_pivot: int | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.data.shape[1]
+
+    def rows(self, start: int, stop: int | None = None) -> Array:
+        return self.data[start - self.top : None if stop is None else stop - self.top]
+
+    @property
+    def above(self) -> Array:
+        return self.rows(self.top, self.start)
+
+    @property
+    def diagonal(self) -> Array:
+        return self.rows(self.start, self.stop)
+
+    @property
+    def below(self) -> Array:
+        return self.rows(self.stop)
+
+    def arrays(self) -> Iterable[Array]:
+        return [self.data] if self.swaps is None else [self.data, self.swaps]
+
+
+@dataclass(eq=False)
+class Panel(Parcel):
+    """A factored column on its way to the updates, which need nothing above its diagonal."""
+
+    column: Column
+
+    def arrays(self) -> Iterable[Array]:
+        return self.column.arrays()
+
+    def outgoing(self) -> Panel:
+        column = self.column
+        return Panel(replace(column, top=column.start, data=column.rows(column.start)))
+
+
+@dataclass(eq=False)
+class Shard(Parcel):
+    """Columns of one worker, by index. A task takes its columns out, so each has one writer."""
+
+    shrinks = True
+    columns: dict[int, Column]
+    backlog: list[list[Mark]] = field(default_factory=list)
+    """The ends of the latest updates, which may still be queued."""
+
+    def take(self, index: int, step: int) -> Column:
+        column = self.columns.pop(index, None)
+        check_stamp(column.step if column else None, step)
+        assert column is not None
+        return column
+
+    def arrays(self) -> Iterable[Array]:
+        return [column.data for column in list(self.columns.values())]
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Shard, (dict(self.columns),)  # a task may be emptying it while Dask spills it

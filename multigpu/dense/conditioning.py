@@ -1,0 +1,50 @@
+"""Noticing that a matrix is singular to working precision, at the cost of a few more columns.
+
+Random right-hand sides ride along with the caller's. Their solutions overstate the 1-norm of the
+inverse; only if that looks bad does one step of Hager's estimator (SIAM J. Sci. Stat. Comput. 5,
+1984) follow, which understates it, and is sharp for a matrix that is nearly singular.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.select import to_host
+
+PROBES = 4
+_MARGIN = 100
+"""All four probes miss the worst direction by this factor about once in 10^8 matrices."""
+
+
+class Suspicion(NamedTuple):
+    norm: float
+    """Of the matrix."""
+    growth: float
+    """The largest 1-norm of a probe's solution, for a matrix of norm 1."""
+    signs: Array
+    """Of that solution, on the host."""
+
+
+def fill_probes(backend: Backend, out: Array, norm: float) -> float:
+    """Returns their scale, which keeps them and their solutions in range for a matrix of `norm`."""
+    scale = scale_for(norm, out.dtype)
+    values = scale * np.random.default_rng(0).standard_normal(out.shape[::-1])
+    out[...] = backend.asarray(values.T.astype(out.dtype))
+    return scale
+
+
+def scale_for(norm: float, dtype: DType) -> float:
+    return min(norm, float(np.finfo(dtype).max)) ** 0.5 or 1.0
+
+
+def inspect_probes(x: Array, scale: float, norm: float, eps: float) -> Suspicion | None:
+    x = to_host(x)
+    with np.errstate(all="ignore"):
+        sums = np.abs(x).sum(axis=0, dtype=np.float64)
+        growth = float(sums.max() * (norm / scale))
+        if growth * eps * _MARGIN < 1:
+            return None
+        return Suspicion(norm, growth, np.nan_to_num(np.sign(x[:, sums.argmax()])))

@@ -1,0 +1,80 @@
+"""The errors and the warning that the public functions raise."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.linalg import LinAlgWarning
+
+
+class MultiGPUError(Exception):
+    """Base of this package's errors."""
+
+
+class _PivotError(MultiGPUError, np.linalg.LinAlgError):
+    """A factorization that broke down at pivot `index` of the matrix at `batch_index`."""
+
+    def __init__(self, index: int, batch_index: tuple[int, ...] = ()) -> None:
+        self.index = int(index)
+        self.batch_index = tuple(int(i) for i in batch_index)
+        super().__init__(self.index, self.batch_index)
+
+
+class NotPositiveDefiniteError(_PivotError):
+    """The matrix has no Cholesky factor.
+
+    `index` is the first pivot that is not positive, counted from 0 in the whole matrix.
+    `batch_index` is the matrix's place in its stack, and empty outside one.
+    """
+
+    def __str__(self) -> str:
+        where = f" of matrix {self.batch_index}" if self.batch_index else ""
+        return (
+            f"the leading minor ending at row {self.index}{where} is not positive definite; "
+            "use mg.LU, or add to the diagonal"
+        )
+
+
+class SingularMatrixError(_PivotError):
+    """The system has no unique solution.
+
+    `index` is the first pivot that vanishes, counted from 0 in the whole matrix.
+    `batch_index` is the system's place in its batch, and empty outside one.
+    """
+
+    def __str__(self) -> str:
+        where = f"system {self.batch_index}" if self.batch_index else "the matrix"
+        return (
+            f"{where} is singular: pivot {self.index} vanishes; "
+            "remove the dependent equations, or add to the diagonal"
+        )
+
+
+class OutOfMemoryError(MultiGPUError, MemoryError):
+    """The work needs `needed` bytes on a device that has `free`."""
+
+    def __init__(self, needed: int, free: int, where: str = "the device") -> None:
+        self.needed, self.free = int(needed), int(free)
+        self._where = where
+        super().__init__(self.needed, self.free, where)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.needed:,} bytes are needed on {self._where} and {self.free:,} are free; "
+            "close factors and delete arrays that you no longer need, or use more GPUs, "
+            "smaller chunks or float32"
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self.args
+
+
+class WorkerLostError(MultiGPUError, RuntimeError):
+    """A worker died or stalled, and its work could not be recovered."""
+
+
+class FormatError(MultiGPUError, ValueError):
+    """A file does not hold what its format requires."""
+
+
+class IllConditionedWarning(LinAlgWarning):
+    """The matrix is singular to working precision, so the solution may have no correct digit."""

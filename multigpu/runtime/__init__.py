@@ -1,0 +1,1 @@
+"""Clusters, and the plans that spread work over them."""

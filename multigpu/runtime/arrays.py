@@ -1,0 +1,133 @@
+"""Moving arrays onto the workers' devices, and back."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend, BackendName, DType
+from multigpu.backend.select import backend_of, is_column_major, to_host
+from multigpu.runtime.cluster import current_workers
+from multigpu.runtime.graph import ClusterSite, GraphPlan
+from multigpu.runtime.immediate import ProcessSite
+from multigpu.runtime.layout import Layout
+from multigpu.runtime.operands import as_operand, is_dask
+from multigpu.runtime.plan import CLIENT, Chunks, Plan, grid
+from multigpu.runtime.regions import Pieces, bring, each_piece, holders_of, spans
+from multigpu.runtime.telemetry import Work
+
+_CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**30}
+
+
+def asarray(x: Any, *, chunks: Any = "auto") -> Array:
+    """Put an array on the workers' devices, and keep it there, as a Dask array of the same dtype.
+
+    With no cluster, the chunks stay in this process, on the device that `x` is on.
+
+    Parameters
+    ----------
+    x
+        A NumPy, CuPy or Dask array, a CUDA tensor, or a nested list.
+    chunks
+        As in `dask.array`. With "auto", a square matrix takes the layout that the
+        factorizations use. Any other Dask array keeps its chunks, and any other array is split
+        along its first axis, into at least one chunk for each worker.
+    """
+    x = as_operand(x, "x")
+    team = current_workers()
+    site = ClusterSite(team) if team else ProcessSite(backend_of(getattr(x, "_meta", x)), True)
+    dtype = x.dtype.newbyteorder("=")
+
+    def build(plan: Plan) -> Array:
+        source = plan.source(x)
+        target, layout = _target_chunks(x, chunks, plan.backend_name, plan)
+        edges = [spans(sizes) for sizes in target]
+        moves, needs = [], Counter[str]()
+        for i, place in enumerate(grid(target)):
+            region = tuple(axis[j] for axis, j in zip(edges, place, strict=True))
+            shape = tuple(span.stop - span.start for span in region)
+            holders = holders_of(source, region)
+            worker = layout.owner(i) if layout else plan.workers[i % len(plan.workers)]
+            unchanged = target == source.chunks and CLIENT not in holders and is_dask(x)
+            if unchanged and not layout and holders and holders[0] in plan.workers:
+                worker = holders[0]
+            if not (unchanged and holders == [worker]):
+                needs[worker] += math.prod(shape) * dtype.itemsize
+            moves.append((region, shape, worker, unchanged))
+        if not team or plan.backend_name == "cpu":  # GPU workers spill what does not fit
+            plan.reserve(needs)
+
+        handles = []
+        for region, shape, worker, unchanged in moves:
+            pieces = bring(plan, source, region, to=worker, movable=True)
+            work = Work(bytes=math.prod(shape) * dtype.itemsize)
+            arguments = pieces, shape, dtype, unchanged
+            handles.append(plan.call(_place, *arguments, on=worker, work=work, movable=True))
+        return site.array(plan.finish(handles), target, dtype)
+
+    return site.run("asarray", build)
+
+
+def _target_chunks(
+    x: Array, chunks: Any, backend: BackendName, plan: Plan
+) -> tuple[Chunks, Layout | None]:
+    from dask.array.core import normalize_chunks
+
+    if not (isinstance(chunks, str) and chunks == "auto"):
+        return normalize_chunks(chunks, x.shape, dtype=x.dtype), None
+    if x.ndim == 2 and x.shape[0] == x.shape[1] > 0:
+        layout = Layout.choose(x.shape, backend, plan.workers)
+        return ((x.shape[0],), layout.widths), layout
+    if is_dask(x):
+        return x.chunks, None
+    if not x.size or not x.ndim:
+        return tuple((size,) for size in x.shape), None
+    rounds = math.ceil(x.nbytes / (_CHUNK_BYTES[backend] * len(plan.workers)))
+    count = min(len(x), rounds * len(plan.workers))
+    first = tuple(len(x) // count + (i < len(x) % count) for i in range(count))
+    return (first, *((size,) for size in x.shape[1:])), None
+
+
+def _place(
+    backend: Backend, parcels: list[Pieces], shape: tuple[int, ...], dtype: DType, unchanged: bool
+) -> Array:
+    """One chunk. Only a Dask chunk that is wanted whole may be shared rather than copied."""
+    pieces = list(each_piece(parcels))
+    if len(pieces) == 1:
+        ((_, piece),) = pieces
+        if unchanged or backend_of(piece) is not backend:
+            return backend.asarray(piece.astype(dtype, copy=False))
+    order = "F" if pieces and is_column_major(pieces[0][1]) else "C"
+    chunk = backend.xp.empty(shape, dtype, order)
+    for where, piece in pieces:
+        chunk[where] = backend.asarray(piece.astype(dtype, copy=False))
+    return chunk
+
+
+def to_numpy(x: Any) -> Array:
+    """Any array as a NumPy array on the host.
+
+    A Dask array is computed, and converted on the workers, so the client needs no GPU.
+    """
+    x = as_operand(x, "x")
+    if not is_dask(x):
+        return to_host(x)
+    on_host = x.map_blocks(to_host, meta=np.empty((0,) * x.ndim, x.dtype))
+    team = current_workers()
+    if team is None:
+        return np.asarray(on_host.compute())
+
+    def build(plan: GraphPlan) -> Array:
+        out, edges = np.empty(x.shape, x.dtype), [spans(sizes) for sizes in x.chunks]
+        futures, places = plan.persist(on_host), grid(x.chunks)
+        step = max(1, 2**28 // max(1, math.prod(x.chunksize) * x.dtype.itemsize))
+        for start in range(0, len(futures), step):
+            blocks = plan.fetch(futures[start : start + step])
+            for place, block in zip(places[start:], blocks, strict=False):
+                out[tuple(axis[j] for axis, j in zip(edges, place, strict=True))] = block
+        return out
+
+    return ClusterSite(team).run_graph("to_numpy", build)

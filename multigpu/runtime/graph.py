@@ -1,0 +1,188 @@
+"""Plans that are recorded as a Dask graph, and run on the workers."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.sizeof import sizeof
+from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
+from distributed import Future
+
+from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.backend.protocol import Array, DType
+from multigpu.backend.select import cuda_backend
+from multigpu.errors import OutOfMemoryError, WorkerLostError
+from multigpu.runtime.cluster import Workers
+from multigpu.runtime.immediate import dask_array
+from multigpu.runtime.operands import is_dask
+from multigpu.runtime.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Plan, Result, Source, grid
+from multigpu.runtime.plugin import ask, run_task
+from multigpu.runtime.supervisor import ANNOTATION, FIXED, MOVABLE
+from multigpu.runtime.telemetry import NO_WORK, Work
+
+_ATTEMPTS = 3
+_EMBEDDED_BYTES = 2**22
+"""Up to this much of the caller's data goes into the graph, where it outlives any worker."""
+
+
+class GraphPlan:
+    def __init__(self, team: Workers, operation: str) -> None:
+        self.workers: Sequence[str] = team.placement()
+        self.backend_name = team.backend
+        self._team, self._client, self._operation = team, team.client, operation
+        self._token = uuid.uuid4().hex
+        self._tasks: dict[object, Task] = {}
+        self._notes: dict[str, dict[object, Any]] = {"workers": {}, "priority": {}, ANNOTATION: {}}
+        self._embedded = 0
+        self._inputs: list[Future] = []
+        self._outputs: list[Future] = []
+
+    def source(self, array: Array) -> Source:
+        if not is_dask(array):
+            return Source.whole(array, CLIENT)
+        futures = self.persist(array)
+        blocks = zip(futures, self.holders(futures), strict=True)
+        return Source(array.chunks, dict(zip(grid(array.chunks), blocks, strict=True)))
+
+    def persist(self, array: Array) -> list[Future]:
+        """The futures of a Dask array's chunks, in C order, computed if they were not."""
+        keys = [(array.name, *place) for place in grid(array.chunks)]
+        if len(array.dask.layers) == 1:
+            futures = [array.dask[key] for key in keys]
+            if all(isinstance(future, Future) for future in futures):
+                return futures
+        graph = self._client.persist(array).dask
+        futures = [graph[key] for key in keys]
+        self._inputs += futures
+        return futures
+
+    def send(self, value: object, *, to: str) -> Handle:
+        if (size := sizeof(value)) + self._embedded <= _EMBEDDED_BYTES:
+            self._embedded += size
+            return DataNode(None, value)
+        scatter = self._client.scatter
+        self._inputs += self._team.watchdog.call(lambda: scatter([value], [to], hash=False))
+        return self._inputs[-1]
+
+    def holders(self, stored: Sequence[Handle]) -> list[str]:
+        for _ in range(_ATTEMPTS):
+            self._team.watchdog.wait(stored)
+            who_has = self._team.watchdog.call(lambda: self._client.who_has(stored))
+            if all(who_has.get(future.key) for future in stored):
+                return [min(who_has[future.key]) for future in stored]
+            time.sleep(0.1)  # the news of a loss is on its way
+        raise WorkerLostError("an operand is not on this cluster; send it again with mg.asarray")
+
+    def reserve(self, needs: Mapping[str, int]) -> None:
+        short = {worker: need for worker, need in needs.items() if need > CHECKED_BYTES}
+        deadline = time.monotonic() + 1  # what the caller has just dropped is still being freed
+        while short:
+            memory = self._team.run(ask, "memory", on=list(short))
+            short = {worker: need for worker, need in short.items() if need > memory[worker].free}
+            for worker, need in short.items():
+                if time.monotonic() > deadline:
+                    raise OutOfMemoryError(need, memory[worker].free, f"worker {worker}")
+                time.sleep(0.02)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: object,
+        on: str,
+        work: Work = NO_WORK,
+        priority: int = 0,
+        movable: bool = False,
+    ) -> Handle:
+        key = f"{self._operation}-{function.__name__.strip('_')}-{self._token}", len(self._tasks)
+        self._tasks[key] = Task(key, run_task, self._operation, work, function, *map(_node, args))
+        self._notes["workers"][key] = [on]
+        self._notes["priority"][key] = priority
+        self._notes[ANNOTATION][key] = MOVABLE if movable else FIXED
+        return TaskRef(key)
+
+    def inline(self, function: Callable[..., Any], *args: object) -> Handle:
+        return Task(None, function, *map(_node, args))
+
+    def finish(self, handles: Sequence[Handle]) -> list[Handle]:
+        if not handles:
+            return []
+        # Submitted as it is: the array optimizer would drop the annotations.
+        annotations = {name: values.get for name, values in self._notes.items()}
+        layer = MaterializedLayer(self._tasks, annotations=annotations)
+        graph = HighLevelGraph({self._token: layer}, {self._token: set()})
+        futures = list(self._client.get(graph, [handle.key for handle in handles], sync=False))
+        self._outputs += futures
+        self._team.watchdog.wait(futures)
+        return futures
+
+    def fetch(self, stored: Sequence[Handle]) -> list[Any]:
+        return self._team.watchdog.gather(stored)
+
+    def close(self, *, failed: bool) -> None:
+        """Releasing a future cancels whatever only it still needs."""
+        for future in self._inputs + (self._outputs if failed else []):
+            future.release()
+        self._inputs, self._outputs = [], []
+
+
+def _node(value: object) -> object:
+    if isinstance(value, Future):
+        return TaskRef(value.key)
+    if isinstance(value, list) and any(isinstance(v, GraphNode | TaskRef) for v in value):
+        return List(*map(_node, value))
+    return value
+
+
+@dataclass(frozen=True)
+class ClusterSite:
+    team: Workers
+
+    def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
+        return self.run_graph(operation, build)
+
+    def run_graph(self, operation: str, build: Callable[[GraphPlan], Result]) -> Result:
+        """Updates are in place, so a lost worker means starting again from the inputs."""
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left -= 1
+            before, plan, failed = set(self.team.known), None, True
+            try:
+                plan = GraphPlan(self.team, operation)
+                before = set(self.team.known)
+                result, failed = build(plan), False
+                return result
+            except WorkerLostError:
+                if not attempts_left or not self._has_lost_any_of(before):
+                    raise
+            finally:
+                if plan:
+                    plan.close(failed=failed)
+
+    def _has_lost_any_of(self, addresses: set[str]) -> bool:
+        time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
+        return bool(addresses - self.team.addresses())
+
+    def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
+        return dask_array(stored, chunks, self.meta(len(chunks), dtype))
+
+    def meta(self, ndim: int, dtype: DType) -> Array:
+        """An empty array of the chunks' type, or NumPy's on a client that has no GPU."""
+        xp = cuda_backend().xp if self.team.backend == "cuda" and _client_has_cupy() else np
+        return xp.empty((0,) * ndim, dtype)
+
+    def release(self, stored: Sequence[Handle]) -> None:
+        for future in stored:
+            future.release()
+
+
+@cache
+def _client_has_cupy() -> bool:
+    return bool(find_spec("cupy") and find_spec("nvmath") and visible_gpus())

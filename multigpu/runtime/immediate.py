@@ -1,0 +1,103 @@
+"""Plans that run in this process, each call at once."""
+
+from __future__ import annotations
+
+import traceback
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.errors import OutOfMemoryError
+from multigpu.runtime.operands import is_dask
+from multigpu.runtime.plan import CHECKED_BYTES, Chunks, Handle, Plan, Result, Source, grid
+from multigpu.runtime.telemetry import NO_WORK, Work
+
+HERE = "this process"
+
+
+class ImmediatePlan:
+    """A plan with one worker, whose handles are the values themselves."""
+
+    workers: Sequence[str] = (HERE,)
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.backend_name = backend, backend.name
+
+    def source(self, array: Array) -> Source:
+        if not is_dask(array):
+            return Source.whole(array, HERE)
+        import dask
+
+        blocks = dask.compute(*array.to_delayed().ravel())
+        places = grid(array.chunks)
+        return Source(array.chunks, {i: (x, HERE) for i, x in zip(places, blocks, strict=True)})
+
+    def send(self, value: object, *, to: str) -> Handle:
+        return value
+
+    def holders(self, stored: Sequence[Handle]) -> list[str]:
+        return [HERE] * len(stored)
+
+    def reserve(self, needs: Mapping[str, int]) -> None:
+        needed = needs.get(HERE, 0)
+        if needed > CHECKED_BYTES and needed > (free := self.backend.memory().free):
+            raise OutOfMemoryError(needed, free, self.backend.describe()["name"])
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: object,
+        on: str,
+        work: Work = NO_WORK,
+        priority: int = 0,
+        movable: bool = False,
+    ) -> Handle:
+        return function(self.backend, *args)
+
+    def inline(self, function: Callable[..., Any], *args: object) -> Handle:
+        return function(*args)
+
+    def finish(self, handles: Sequence[Handle]) -> list[Handle]:
+        return list(handles)
+
+    def fetch(self, stored: Sequence[Handle]) -> list[Any]:
+        return list(stored)
+
+
+@dataclass(frozen=True)
+class ProcessSite:
+    """This process. With `as_dask`, results are Dask arrays for the local scheduler."""
+
+    backend: Backend
+    as_dask: bool = False
+
+    def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
+        try:
+            with self.backend.task():
+                return build(ImmediatePlan(self.backend))
+        except BaseException as error:
+            # A notebook keeps its last traceback, which would keep the half-made factor.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
+        if not self.as_dask:
+            (whole,) = stored
+            return whole
+        with self.backend.task():
+            meta = self.backend.xp.empty((0,) * len(chunks), dtype)
+        return dask_array(stored, chunks, meta)
+
+    def release(self, stored: Sequence[Handle]) -> None:
+        """Dropping the handles frees them."""
+
+
+def dask_array(blocks: Sequence[Any], chunks: Chunks, meta: Array) -> Array:
+    """The Dask array whose chunks, in C order, are these arrays or futures."""
+    import dask.array as da
+
+    name = f"multigpu-{uuid.uuid4().hex}"
+    graph = {(name, *place): block for place, block in zip(grid(chunks), blocks, strict=True)}
+    return da.Array(graph, name, chunks, meta=meta)

@@ -1,0 +1,75 @@
+"""Turning what callers pass into arrays, and agreeing on a dtype."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, DType
+from multigpu.backend.select import backend_of, gpu_of
+
+_PYTHON_SCALARS = (bool, int, float, complex)
+
+
+def is_dask(x: object) -> bool:
+    # Importing dask.array imports CuPy, so wait until someone else has.
+    module = sys.modules.get("dask.array")
+    return module is not None and isinstance(x, module.Array)
+
+
+def as_operand(x: Any, name: str) -> Array:
+    """`x` as a NumPy, CuPy or Dask array of numbers, without a copy where it is one."""
+    if is_dask(x):
+        if any(math.isnan(size) for size in x.shape):
+            raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
+        _refuse_sparse_or_masked(x._meta, name)
+    elif gpu_of(x) is not None:
+        x = backend_of(x).asarray(x)
+    else:
+        _refuse_sparse_or_masked(x, name)
+        x = np.asarray(x)
+    if x.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must hold numbers, not {x.dtype}")
+    return x
+
+
+def _refuse_sparse_or_masked(x: object, name: str) -> None:
+    if hasattr(x, "toarray") or hasattr(x, "todense"):
+        raise TypeError(f"{name} is sparse; pass its dense form, {name}.toarray()")
+    if isinstance(x, np.ma.MaskedArray) and (np.ma.is_masked(x) or not x.size):
+        raise TypeError(f"{name} has masked entries; give them values with {name}.filled()")
+
+
+def is_python_scalar(x: object) -> bool:
+    return type(x) in _PYTHON_SCALARS
+
+
+def common_dtype(*operands: Any) -> DType:
+    """The dtype to compute in, as in `numpy.linalg`. Python scalars can only make it complex."""
+    double, is_complex, arrays = False, False, 0
+    for x in operands:
+        if is_python_scalar(x):
+            is_complex |= isinstance(x, complex)
+            continue
+        dtype = x.dtype
+        if dtype.kind in "fc" and dtype.char not in "fdFD":
+            raise TypeError(f"{dtype} is not supported; convert it with astype('float32') or wider")
+        double |= dtype.char not in "fF"
+        is_complex |= dtype.kind == "c"
+        arrays += 1
+    return np.dtype(("fd", "FD")[is_complex][double or not arrays])
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return operator.index(value)

@@ -1,0 +1,153 @@
+"""The worker plugin that owns a backend, and the wrapper through which every task reaches it."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from distributed import Worker, WorkerPlugin, get_worker
+from tornado.ioloop import PeriodicCallback
+
+from multigpu.backend.cpu import process
+from multigpu.backend.protocol import Backend, Memory
+from multigpu.backend.select import CPU, backend_of, cuda_backend
+from multigpu.runtime import parcel
+from multigpu.runtime.parcel import Parcel, Undelivered
+from multigpu.runtime.telemetry import Recorder, Work
+
+_TIDY_MILLISECONDS = 20
+_PAUSE_FRACTION = 0.8
+"""Dask pauses a worker at this fraction of its memory limit."""
+
+
+class BackendPlugin(WorkerPlugin):
+    """Gives a worker, however late it joins, its backend: CUDA's if it is a Dask-CUDA worker.
+
+    `gpu_share` caps the memory pool, as a fraction of the GPU. `blas_threads` is for CPU workers.
+    """
+
+    name = "multigpu"
+    idempotent = True
+
+    def __init__(self, *, gpu_share: float | None = None, blas_threads: int | None = None) -> None:
+        self._gpu_share, self._blas_threads = gpu_share, blas_threads
+
+    def setup(self, worker: Worker) -> None:
+        self._worker = worker
+        self._recorder = Recorder()
+        self._reported: set[object] = set()
+        self.backend: Backend = CPU
+        if any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values()):
+            from dask_cuda.is_device_object import is_device_object
+
+            self.backend = backend = cuda_backend()
+            backend.serve(self._gpu_share)
+            is_device_object.register(Parcel)(Parcel.is_on_gpu)
+        elif self._blas_threads:
+            process.tune(self._blas_threads)
+        self._chores = PeriodicCallback(self._tidy, _TIDY_MILLISECONDS)
+        self._chores.start()
+        logging.getLogger("distributed.worker").addFilter(self._is_news)
+
+    def teardown(self, worker: Worker) -> None:
+        logging.getLogger("distributed.worker").removeFilter(self._is_news)
+        self._chores.stop()
+        self.backend.close()
+
+    def _tidy(self) -> None:
+        self.backend.tidy()
+        self._recorder.settle()
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """Our tasks' errors reach the caller, so Dask need not log them too."""
+        if isinstance(record.args, tuple) and str(record.msg).startswith("Compute Failed"):
+            with suppress(KeyError):
+                self._reported.remove(record.args[0])
+                return False
+        return True
+
+    def memory(self) -> Memory:
+        used, free = self.backend.memory()
+        if self.backend is CPU and (limit := self._worker.memory_manager.memory_limit):
+            free = min(free, max(0, int(_PAUSE_FRACTION * limit) - used))
+        return Memory(used, free)
+
+    def identity(self) -> dict[str, Any]:
+        device = self.backend.describe()
+        return {
+            "worker": str(self._worker.name),
+            "address": self._worker.address,
+            "host": socket.gethostname(),
+            "backend": self.backend.name,
+            "device": device["name"],
+            "device_id": device["id"],
+        }
+
+    def report(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        totals, tasks = self._recorder.read()
+        status = {
+            **self.identity(),
+            "memory": self.memory()._asdict(),
+            "received": {route: parcel.received[route] for route in ("ipc", "ucx", "host")},
+            "totals": totals,
+        }
+        return status, [{**task, "worker": status["worker"]} for task in tasks]
+
+    def run(self, operation: str, work: Work, function: Callable[..., Any], args: Any) -> Any:
+        key, started = self._worker.get_current_task(), time.time()
+        try:
+            for value in _parcels(args):
+                if isinstance(value, Undelivered):
+                    raise value.error
+            with self.backend.task(timed=True) as timer:
+                result = function(self.backend, *args)
+        except Exception as error:
+            self._reported.add(key)
+            traceback.clear_frames(error.__traceback__)  # they would keep device memory alive
+            raise
+        self._recorder.add(operation, function.__name__.strip("_"), started, work, timer)
+        if shrunk := [value for value in _parcels(args) if value.shrinks]:
+            self._worker.loop.add_callback(self._weigh_again, key, shrunk)
+        return result
+
+    def _weigh_again(self, key: object, shrunk: list[Parcel]) -> None:
+        """Stop Dask from counting arrays twice, and spilling, as they pass from value to value."""
+        data, task = self._worker.data, self._worker.state.tasks.get(key)
+        resident = getattr(data, "device", getattr(data, "fast", data))
+        for dependency in task.dependencies if task else ():
+            if any(resident.get(dependency.key) is value for value in shrunk):
+                data[dependency.key] = resident[dependency.key]
+
+
+def _parcels(args: Iterable[object]) -> Iterator[Parcel]:
+    for value in args:
+        if isinstance(value, Parcel):
+            yield value
+        elif isinstance(value, list):
+            yield from _parcels(value)
+
+
+def plugin_of(worker: Worker) -> BackendPlugin:
+    return worker.plugins[BackendPlugin.name]
+
+
+def run_task(operation: str, work: Work, function: Callable[..., Any], *args: object) -> Any:
+    """Call ``function(backend, *args)`` with this worker's backend, or off a worker the data's."""
+    plugin = None
+    with suppress(ValueError, KeyError):
+        plugin = plugin_of(get_worker())
+    if plugin:
+        return plugin.run(operation, work, function, args)
+    backend = backend_of(*args)
+    with backend.task():
+        return function(backend, *args)
+
+
+def ask(method: str, dask_worker: Worker) -> Any:
+    """For `Client.run`."""
+    return getattr(plugin_of(dask_worker), method)()

@@ -1,0 +1,86 @@
+"""Bringing a region of an array, however it is chunked, to one worker."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise, product
+
+from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.select import to_host
+from multigpu.runtime.parcel import Parcel
+from multigpu.runtime.plan import CLIENT, Handle, Plan, Source
+
+Region = tuple[slice, ...]
+
+
+@dataclass
+class Pieces(Parcel):
+    """Views of chunks, each with the part of the region that it fills."""
+
+    items: list[tuple[Region, Array]]
+
+    def arrays(self) -> Iterable[Array]:
+        return [array for _, array in self.items]
+
+
+def each_piece(parcels: Sequence[Pieces]) -> Iterator[tuple[Region, Array]]:
+    for parcel in parcels:
+        yield from parcel.items
+
+
+def spans(sizes: Iterable[int]) -> list[slice]:
+    return [slice(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
+
+
+def _overlaps(sizes: Sequence[int], wanted: slice) -> Iterator[tuple[int, slice, slice]]:
+    """Along one axis: each chunk that meets `wanted`, and where, in the chunk and in `wanted`."""
+    for index, chunk in enumerate(spans(sizes)):
+        start, stop = max(chunk.start, wanted.start), min(chunk.stop, wanted.stop)
+        if start < stop:
+            within_chunk = slice(start - chunk.start, stop - chunk.start)
+            yield index, within_chunk, slice(start - wanted.start, stop - wanted.start)
+
+
+def _by_holder(source: Source, region: Region) -> dict[str, list[tuple[Handle, Region, Region]]]:
+    found = defaultdict(list)
+    for overlap in product(*map(_overlaps, source.chunks, region)):
+        place, within_chunk, within_region = zip(*overlap, strict=True) if overlap else [()] * 3
+        chunk, holder = source.blocks[place]
+        found[holder].append((chunk, within_chunk, within_region))
+    return found
+
+
+def holders_of(source: Source, region: Region) -> list[str]:
+    return list(_by_holder(source, region))
+
+
+def bring(
+    plan: Plan, source: Source, region: Region, *, to: str, movable: bool = False
+) -> list[Handle]:
+    """Handles of the `Pieces` that make up `region`, for one call on worker `to`.
+
+    Chunks are cut where they lie, so only the wanted entries travel.
+    """
+    handles = []
+    for holder, overlaps in _by_holder(source, region).items():
+        chunks, cuts = [chunk for chunk, *_ in overlaps], [cut for _, *cut in overlaps]
+        if holder == CLIENT:
+            on_host = [(where, to_host(piece)) for where, piece in _views(chunks, cuts).items]
+            handles.append(plan.send(Pieces(on_host), to=to))
+        elif holder == to:
+            handles.append(plan.inline(_views, chunks, cuts))
+        else:
+            handles.append(plan.call(_cut, chunks, cuts, on=holder, priority=1, movable=movable))
+    return handles
+
+
+def _views(chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
+    pairs = zip(chunks, cuts, strict=True)
+    return Pieces([(where, chunk[(*within, ...)]) for chunk, (within, where) in pairs])
+
+
+def _cut(backend: Backend, chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
+    # On the device first: from there the pieces reach their worker by IPC rather than by TCP.
+    return Pieces([(where, backend.asarray(piece)) for where, piece in _views(chunks, cuts).items])

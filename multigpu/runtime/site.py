@@ -1,0 +1,43 @@
+"""Work runs where its data is: on the workers, else on a GPU, else on the CPU."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from multigpu.backend.protocol import Array
+from multigpu.backend.select import CPU, backend_of
+from multigpu.runtime.cluster import current_workers, gpu_cluster_is_up
+from multigpu.runtime.graph import ClusterSite
+from multigpu.runtime.immediate import ProcessSite
+from multigpu.runtime.operands import is_dask
+from multigpu.runtime.warning import warn
+
+_LARGE_BYTES = 2**27
+
+
+def site_of(
+    *operands: Array, factor: ProcessSite | ClusterSite | None = None
+) -> ProcessSite | ClusterSite:
+    """The site for these operands, and for a factor that lives at `factor`."""
+    if isinstance(factor, ClusterSite):
+        return factor
+    as_dask = any(map(is_dask, operands)) or bool(factor and factor.as_dask)
+    if as_dask and (team := current_workers()):
+        return ClusterSite(team)
+
+    backend = backend_of(*(x._meta if is_dask(x) else x for x in operands))
+    if factor and factor.backend is not CPU:
+        if backend not in (CPU, factor.backend):
+            raise ValueError("the factor and the operands are on different GPUs; move the operands")
+        backend = factor.backend
+    if backend is CPU and any(x.nbytes >= _LARGE_BYTES for x in operands) and gpu_cluster_is_up():
+        _warn_of_cpu_once()
+    return ProcessSite(backend, as_dask)
+
+
+@cache
+def _warn_of_cpu_once() -> None:
+    warn(
+        "this large NumPy problem runs on the CPU although GPU workers are up; "
+        "put it on them with mg.asarray"
+    )

@@ -1,0 +1,79 @@
+"""The scheduler's part in never hanging: it settles tasks whose worker has gone."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+
+from multigpu.errors import WorkerLostError
+
+ANNOTATION = "multigpu"
+FIXED = "fixed"
+"""A task that means nothing without its worker's state. It fails when that worker goes."""
+MOVABLE = "movable"
+"""A task that only prefers its workers. It runs elsewhere when they go."""
+
+
+class Supervisor(SchedulerPlugin):
+    """Dask lets a task wait for ever for the worker that it is pinned to."""
+
+    name = "multigpu"
+    idempotent = True
+
+    def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.finished = 0
+
+    def transition(self, key: object, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if finish in ("memory", "erred"):
+            self.finished += 1
+        elif finish == "no-worker":
+            self._scheduler.loop.add_callback(self._settle, key)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        for task in list(scheduler.unrunnable):  # those that were waiting for it to unpause
+            self._settle(task.key)
+
+    def _settle(self, key: object) -> None:
+        scheduler = self._scheduler
+        task = scheduler.tasks.get(key)
+        if task is None or task.state != "no-worker" or not _pin(task):
+            return
+        wanted = task.worker_restrictions
+        if not wanted or any(address in scheduler.workers for address in wanted):
+            return
+        stimulus = f"multigpu-worker-lost-{time.time()}"
+        if _pin(task) == MOVABLE:
+            task.worker_restrictions = None
+            scheduler.transitions({key: "processing"}, stimulus)
+            return
+        error = WorkerLostError(
+            f"worker {', '.join(wanted)} has gone, and its part of this result with it; "
+            "run the operation again"
+        )
+        following = scheduler.transition(
+            key, "erred", exception=pickle.dumps(error), cause=key, stimulus_id=stimulus
+        )
+        scheduler.transitions(following, stimulus)
+
+
+def _pin(task: Any) -> str | None:
+    return (task.annotations or {}).get(ANNOTATION)
+
+
+def progress(patience: float, dask_scheduler: Scheduler) -> tuple[int, bool]:
+    """How many tasks have finished, and whether a live worker is running one of the user's own.
+
+    Those may rightly take any time. For `Client.run_on_scheduler`.
+    """
+    busy = any(
+        _pin(task) != FIXED
+        for worker in dask_scheduler.workers.values()
+        if time.time() - worker.last_seen < patience
+        for task in worker.executing
+    )
+    supervisor = dask_scheduler.plugins.get(Supervisor.name)
+    return getattr(supervisor, "finished", 0), busy

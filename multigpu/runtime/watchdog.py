@@ -1,0 +1,94 @@
+"""The client's part in never hanging: every wait on the cluster goes through here."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import distributed
+from distributed import Client, Future, KilledWorker
+
+from multigpu.errors import WorkerLostError
+from multigpu.runtime.supervisor import progress
+
+_POLL_SECONDS = 1.0
+
+
+class Watchdog:
+    """Gives up once the cluster has made no progress for `patience` seconds."""
+
+    def __init__(self, client: Client, patience: float) -> None:
+        self._client, self.patience = client, patience
+
+    def _begin(self, call: Callable[[], Awaitable[Any]]) -> concurrent.futures.Future[Any]:
+        async def on_loop() -> Any:
+            return await call()  # there, the client's methods return awaitables
+
+        if self._client.status != "running":
+            raise WorkerLostError("the cluster is closed or out of reach; start or connect again")
+        return asyncio.run_coroutine_threadsafe(on_loop(), self._client.loop.asyncio_loop)
+
+    def call(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """The result of a client method, such as ``lambda: client.gather(future)``."""
+        pending = self._begin(call)
+        seen, since = None, time.monotonic()
+        try:
+            while not concurrent.futures.wait([pending], _POLL_SECONDS).done:
+                finished, busy = self._progress() or (seen, False)
+                if busy or finished != seen:
+                    seen, since = finished, time.monotonic()
+                elif time.monotonic() - since > self.patience:
+                    raise WorkerLostError(
+                        f"the cluster has made no progress for {self.patience:g} s; look for a "
+                        "worker that is frozen or out of memory, or raise stall_timeout"
+                    )
+            return pending.result()
+        except (concurrent.futures.CancelledError, asyncio.CancelledError) as error:
+            raise _lost_data(error) from None
+        except OSError as error:
+            raise WorkerLostError(f"part of the cluster is out of reach: {error}") from error
+        finally:
+            pending.cancel()
+
+    def _progress(self) -> tuple[int, bool] | None:
+        asked = self._begin(lambda: self._client.run_on_scheduler(progress, self.patience))
+        with suppress(OSError):  # which includes a time-out
+            return asked.result(_POLL_SECONDS)
+        asked.cancel()
+        return None
+
+    def wait(self, futures: Sequence[Future]) -> None:
+        """Wait for all of `futures`, and raise the first one's error if any failed."""
+
+        def all_of_them() -> Awaitable[Any]:
+            with self._client.as_current():
+                return distributed.wait(futures)
+
+        while not all(future.status == "finished" for future in futures):
+            self.call(all_of_them)
+            for future in futures:
+                if future.status == "lost":
+                    raise _lost_data(future.key)
+                if future.status == "error":
+                    raise _as_ours(self.call(future.exception))
+
+    def gather(self, futures: Sequence[Future]) -> list[Any]:
+        self.wait(futures)
+        return self.call(lambda: self._client.gather(list(futures)))
+
+
+def _lost_data(detail: object) -> WorkerLostError:
+    return WorkerLostError(
+        "data that this needs is no longer on the workers, and cannot be recomputed; "
+        f"send it again with mg.asarray ({detail})"
+    )
+
+
+def _as_ours(error: BaseException) -> BaseException:
+    if isinstance(error, KilledWorker):
+        return WorkerLostError(f"workers keep dying; see their logs, or use more memory ({error})")
+    return error

@@ -1,0 +1,200 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import multigpu as mg
+from tests.support import eps, random, wide
+
+
+def solve(place, *operands, chunks="auto", **options):
+    placed = (x if np.isscalar(x) else place.put(np.asarray(x), chunks) for x in operands)
+    return mg.to_numpy(mg.solve_tridiagonal(*placed, **options))
+
+
+def backward_error(dl, d, du, b, x, axis=-1, periodic=False):
+    """The worst over a batch whose operands all broadcast."""
+    dl, d, du, b, x = (
+        np.moveaxis(v, axis, -1).copy() for v in np.broadcast_arrays(*map(wide, (dl, d, du, b, x)))
+    )
+    if not periodic:
+        dl[..., 0] = du[..., -1] = 0
+    residual = dl * np.roll(x, 1, -1) + d * x + du * np.roll(x, -1, -1) - b
+    scale = (abs(dl) + abs(d) + abs(du)).max(-1) * abs(x).max(-1) + abs(b).max(-1)
+    return (abs(residual).max(-1) / scale).max()
+
+
+def systems(shape, dtype=np.float64, dominant=True):
+    dl, d, du, b = (random(shape, dtype, seed) for seed in range(4))
+    return dl, (d + 10 * dominant).astype(dtype), du, b
+
+
+LENGTHS = [1, 2, 3, 4, 5, 16, 31, 64, 100, 256, 1023, 1024, 1025, 2048, 4096, 4099, 40_000]
+
+
+@pytest.mark.parametrize("n", LENGTHS)
+@pytest.mark.parametrize("dominant", [True, False])
+def test_every_length_along_either_axis(here, dtype, n, dominant):
+    count = 37 if n < 2000 else 5
+    for axis, shape in ((1, (count, n)), (0, (n, count))):
+        operands = systems(shape, dtype, dominant)
+        for periodic in (False, True):
+            x = solve(here, *operands, axis=axis, periodic=periodic)
+            assert x.dtype == dtype
+            assert backward_error(*operands, x, axis, periodic) < (16 + n**0.5) * eps(dtype)
+
+
+def test_the_smallest_sizes(place):
+    assert solve(place, [], [2], [], [3]) == 1.5
+    np.testing.assert_allclose(solve(place, [2], [4, 3], [1], [6, 8]), [1, 2], 1e-15)
+    assert solve(place, 1, 4, 1, np.empty((0, 5))).shape == (0, 5)
+    assert solve(place, 1, 4, 1, np.empty((5, 0))).shape == (5, 0)
+
+
+def test_wrapped_entries_add_up(place):
+    assert solve(place, [1], [2], [5], [16], periodic=True) == 2
+    x = solve(place, [1, 2], [8, 9], [3, 4], [16, 24], periodic=True)
+    np.testing.assert_allclose(x, [1, 2], 1e-15)
+
+
+@pytest.mark.parametrize("corner", [9, np.nan])
+def test_unused_corners_are_not_read(place, corner):
+    x = solve(place, [corner, 1, 1], [4, 4, 4], [1, 1, corner], [6, 12, 14])
+    np.testing.assert_allclose(x, [1, 2, 3], 1e-15)
+    x = solve(place, [corner, 1, 1, 1], [4] * 4, [1, 1, 1, corner], [6, 12, 18, 19])
+    np.testing.assert_allclose(x, [1, 2, 3, 4], 1e-15)
+
+
+@pytest.mark.parametrize("diagonal", [0, 1e-20, 1e-9])
+def test_systems_that_need_pivoting(place, diagonal):
+    x = solve(place, 1, diagonal, 1, np.array([2, 4, 6, 3]) + diagonal * np.arange(1, 5))
+    np.testing.assert_allclose(x, [1, 2, 3, 4], 1e-14)
+
+
+def test_badly_scaled_rows_are_neither_singular_nor_inaccurate(here):
+    dl, d, du, b = systems((20, 200), dominant=False)
+    scale = 10.0 ** np.random.default_rng(0).integers(-100, 100, d.shape)
+    x = solve(here, dl * scale, d * scale, du * scale, b * scale)
+    assert backward_error(dl, d, du, b, x) < 16 * eps(float)
+
+
+@pytest.mark.parametrize("chunks", [(2, 3, 4), (1, 7, 2), (5, 1, 9)])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_chunks_may_cut_the_systems(lazy, chunks, axis):
+    operands = systems((5, 7, 9), dominant=False)
+    x = solve(lazy, *operands, axis=axis, chunks=chunks)
+    assert backward_error(*operands, x, axis) < 16 * eps(float)
+
+
+def test_numpy_coefficients_join_a_placed_field(place):
+    dl, d, du, _ = systems(7)
+    b = random((5, 7, 3))
+    x = mg.solve_tridiagonal(dl[1:], d, du[:-1], place.put(b, (2, 3, 3)), axis=1)
+    dl, d, du = (v[:, None] for v in (dl, d, du))
+    assert backward_error(dl, d, du, b, x, axis=1) < 16 * eps(float)
+
+
+@st.composite
+def layouts(draw):
+    shape = draw(st.lists(st.integers(1, 5), min_size=1, max_size=6))
+    axis = draw(st.integers(-len(shape), len(shape) - 1))
+    shape[axis] = draw(st.sampled_from([1, 2, 3, 8, 16, 21]))
+    forms = []
+    for name in ("dl", "d", "du", "b"):
+        own = [size if draw(st.booleans()) else 1 for size in shape]
+        own[axis] = shape[axis]
+        order = draw(st.permutations(range(len(shape))))
+        steps = [draw(st.sampled_from([1, 1, -1, 2])) for _ in shape]
+        forms.append((own, order, steps, name in ("dl", "du") and draw(st.booleans())))
+    return axis, forms, draw(st.booleans()), draw(st.booleans())
+
+
+@settings(max_examples=150)
+@given(layouts())
+def test_any_strides_axis_and_broadcasting(here, layout):
+    axis, forms, periodic, dominant = layout
+    full, placed = [], []
+    for i, (shape, order, steps, short) in enumerate(forms):
+        stored = (
+            random([shape[k] * abs(steps[k]) for k in order], seed=i) + 10 * (i == 1) * dominant
+        )
+        view = here.put(stored).transpose(*np.argsort(order).tolist())
+        view = view[tuple(slice(None, None, step) for step in steps)]
+        full.append(mg.to_numpy(view))
+        if short and not periodic:
+            view = view[(slice(None),) * (axis % len(shape)) + (np.s_[:-1] if i else np.s_[1:],)]
+        placed.append(view)
+    x = mg.solve_tridiagonal(*placed, axis=axis, periodic=periodic)
+    assert x.shape == np.broadcast_shapes(*(v.shape for v in full))
+    assert backward_error(*full, x, axis, periodic) < 16 * eps(float)
+
+
+@pytest.mark.parametrize("n", [6, 64, 5000])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_nan_and_infinity_stay_in_their_own_systems(place, n, axis):
+    operands = systems((10, n))
+    for i, operand in enumerate(operands):
+        operand[2 * i + 1, n // 2] = (np.nan, np.inf)[i % 2]
+    x = solve(place, *(np.ascontiguousarray(v if axis else v.T) for v in operands), axis=axis)
+    x, good = x if axis else x.T, [0, 2, 4, 6, 8, 9]
+    assert np.isnan(x[[1, 3, 5, 7]]).all()
+    assert backward_error(*(v[good] for v in operands), x[good]) < 16 * eps(float)
+
+
+def test_an_overflowing_solution_stays_in_its_own_system(here):
+    dl, d, du, b = systems((9, 8))
+    dl[4], d[4], du[4], b[4] = 0, 1e-200, 0, 1e200
+    x, good = solve(here, dl, d, du, b), np.arange(9) != 4
+    assert not np.isfinite(x[4]).any()
+    assert backward_error(dl[good], d[good], du[good], b[good], x[good]) < 16 * eps(float)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_singular_system_is_named_by_its_global_position(place, order):
+    dl, d, du, b = (np.asarray(v, order=order) for v in systems((4, 6, 5)))
+    for i, k in ((2, 3), (3, 1)):
+        dl[i, 5, k] = d[i, 4, k] = du[i, 3, k] = 0
+    with pytest.raises(mg.SingularMatrixError, match=r"system \((2, 3|3, 1)\)") as caught:
+        solve(place, dl, d, du, b, axis=1, chunks=(2, 6, 5))
+    assert (caught.value.index, caught.value.batch_index) == (4, (2, 3))
+
+    x = solve(place, dl, d, du, b, axis=1, chunks=(2, 6, 2), on_singular="nan")
+    assert np.argwhere(np.isnan(x).all(axis=1)).tolist() == [[2, 3], [3, 1]]
+    assert np.isnan(x).sum() == 12
+    assert backward_error(dl[:2], d[:2], du[:2], b[:2], x[:2], axis=1) < 16 * eps(float)
+
+
+@pytest.mark.parametrize("n", [3, 10, 100, 1000, 6000])
+@pytest.mark.parametrize("scale", [1, 0.3])
+def test_laplacians_with_a_null_space_are_singular(here, n, scale):
+    b, free_ends = random(n), np.r_[1, np.full(n - 2, 2), 1]
+    with pytest.raises(mg.SingularMatrixError):
+        solve(here, -scale, scale * free_ends, -scale, b)
+    with pytest.raises(mg.SingularMatrixError):
+        solve(here, -scale, 2 * scale, -scale, b, periodic=True)
+    x = solve(here, -scale, 2 * scale, -scale, b)
+    assert backward_error(-scale, 2 * scale, -scale, b, x) < 16 * eps(float)
+
+
+def test_python_scalars_do_not_promote(place):
+    b = np.ones(4, np.float32)
+    assert solve(place, 1, 4.0, 1, b).dtype == np.float32
+    assert solve(place, 1j, 4.0, 1, b).dtype == np.complex64
+    assert solve(place, 1, np.full(4, 4), 1, b).dtype == np.float64
+
+
+@pytest.mark.parametrize(
+    ("operands", "options", "message"),
+    [
+        ((np.ones(2), 4, 1, np.ones(5)), {}, r"dl \(2,\).*b \(5,\)"),
+        ((1, np.ones(4), 1, np.ones(5)), {}, r"d \(4,\).*b \(5,\)"),
+        ((np.ones(4), 4, 1, np.ones(5)), {"periodic": True}, r"dl \(4,\)"),
+        ((1, np.ones((2, 5)), 1, np.ones((3, 5))), {}, r"d \(2, 5\).*b \(3, 5\)"),
+        ((1, 4, 1, 2.0), {}, "at least one axis"),
+        ((1, 4, 1, np.ones(5)), {"axis": 1}, "axis 1"),
+        ((1, 4, 1, np.ones(5)), {"on_singular": "ignore"}, "'raise', 'nan'"),
+    ],
+)
+def test_bad_input(operands, options, message):
+    with pytest.raises(ValueError, match=message):
+        mg.solve_tridiagonal(*operands, **options)

@@ -1,0 +1,145 @@
+"""The places where a test can run. Those that need a GPU are skipped where there is none."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import multigpu as mg
+from multigpu.backend.cuda.driver import visible_gpus
+
+IN_PROCESS = ["numpy", "cupy"]
+WITHOUT_CLIENT = ["dask_numpy", "dask_cupy"]
+SEVERAL_WORKERS = ["cpu2", "cuda2", "cuda4"]
+CLUSTERS = [*SEVERAL_WORKERS, "cuda1"]
+PLACES = IN_PROCESS + WITHOUT_CLIENT + CLUSTERS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def needs_gpu(name):
+    return "cu" in name
+
+
+def parameters(names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * needs_gpu(name)) for name in names]
+
+
+@dataclass
+class Place:
+    name: str
+    cluster: mg.Cluster | None
+
+    @property
+    def on_gpu(self):
+        return needs_gpu(self.name)
+
+    @property
+    def xp(self):
+        return __import__("cupy") if self.on_gpu else np
+
+    def put(self, x, chunks="auto"):
+        if self.cluster:
+            return mg.asarray(x, chunks=chunks)
+        x = self.xp.asarray(x)
+        return mg.asarray(x, chunks=chunks) if self.name in WITHOUT_CLIENT else x
+
+
+_running = []
+
+
+def close_cluster():
+    while _running:
+        _running.pop().close()
+
+
+def enter(name):
+    if name not in CLUSTERS:
+        close_cluster()
+        return Place(name, None)
+    _running[:] = [mg.start(int(name[-1]), backend=name[:-1])]
+    return Place(name, _running[0])
+
+
+@pytest.fixture(params=parameters(PLACES))
+def place(request):
+    return enter(request.param)
+
+
+@pytest.fixture(params=parameters(IN_PROCESS))
+def here(request):
+    return enter(request.param)
+
+
+@pytest.fixture(params=parameters(WITHOUT_CLIENT + CLUSTERS))
+def lazy(request):
+    return enter(request.param)
+
+
+@pytest.fixture(params=parameters(CLUSTERS))
+def cluster(request):
+    return enter(request.param).cluster
+
+
+@pytest.fixture(params=parameters(SEVERAL_WORKERS))
+def team(request):
+    return enter(request.param).cluster
+
+
+@pytest.fixture(params=parameters(["own_cpu", "own_cuda"]))
+def backend(request):
+    """For a test that starts its own cluster."""
+    close_cluster()
+    return request.param.removeprefix("own_")
+
+
+@pytest.fixture
+def no_cluster():
+    close_cluster()
+
+
+@pytest.fixture(params=["float32", "float64", "complex64", "complex128"])
+def dtype(request):
+    return np.dtype(request.param)
+
+
+@pytest.fixture
+def public_matrix():
+    """The path of a SuiteSparse matrix; docs/development.md says which are used."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("MULTIGPU_MATRICES", default))
+
+    def path(name):
+        if not (folder / f"{name}.mtx").exists():
+            pytest.skip(f"{name}.mtx is not in the folder that MULTIGPU_MATRICES names")
+        return folder / f"{name}.mtx"
+
+    return path
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that share a cluster run together, so that it starts once."""
+
+    def cluster_of(item):
+        values = getattr(item, "callspec", None) and item.callspec.params.values()
+        return next((v for v in values or () if isinstance(v, str) and v in CLUSTERS), "")
+
+    items.sort(key=cluster_of)
+    if not visible_gpus():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_sessionfinish():
+    close_cluster()

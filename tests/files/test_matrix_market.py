@@ -1,0 +1,82 @@
+import gzip
+
+import pytest
+import scipy.sparse
+
+import multigpu as mg
+from multigpu.files import formats
+
+BANNER = "%%MatrixMarket matrix coordinate real general\n"
+CLEAN = BANNER + "% a comment\n2 2 3\n1 1 150.0\n2 1 -0.25\n2 2 3\n"
+
+
+def read(tmp_path, data, name="a.mtx"):
+    (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    matrix = formats.read(tmp_path / name)
+    return (matrix.toarray() if scipy.sparse.issparse(matrix) else matrix).tolist()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        CLEAN.upper(),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \n\n  ").replace(" ", "\t"),
+        CLEAN.replace("150.0", "+1.5D+02"),
+        CLEAN.replace("-0.25", "-.25") + "% the end\n",
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("comment", "caf\xe9").encode("latin-1"),
+    ],
+)
+def test_the_same_matrix_however_it_was_saved(tmp_path, data):
+    assert read(tmp_path, data) == [[150, 0], [-0.25, 3]]
+
+
+def test_compressed(tmp_path):
+    packed = gzip.compress(CLEAN.encode())
+    assert read(tmp_path, packed, "a.mtx.gz") == [[150, 0], [-0.25, 3]]
+    with pytest.raises(mg.FormatError, match="damaged"):
+        read(tmp_path, packed[:-9], "a.mtx.gz")
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "expected"),
+    [
+        ("array real general", "2 2\n1\n2\n3\n4", [[1, 3], [2, 4]]),
+        ("array integer symmetric", "2 2\n1\n2\n3", [[1, 2], [2, 3]]),
+        ("array real skew-symmetric", "2 2\n5", [[0, -5], [5, 0]]),
+        ("coordinate complex hermitian", "2 2 1\n2 1 1 2", [[0, 1 - 2j], [1 + 2j, 0]]),
+        ("coordinate pattern symmetric", "2 2 2\n1 1\n2 1", [[1, 1], [1, 0]]),
+        ("coordinate double general", "1 1 1\n1 1 0.5", [[0.5]]),
+        ("coordinate real general", "1 2 0", [[0, 0]]),
+        ("array real general", "0 0", []),
+    ],
+)
+def test_every_form(tmp_path, kind, body, expected):
+    assert read(tmp_path, f"%%MatrixMarket matrix {kind}\n{body}\n") == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("", "line 1: expected a banner"),
+        ("1 2\n3 4\n", "line 1: expected a banner"),
+        (BANNER, "line 1: the file ends"),
+        (CLEAN.replace("150.0", "150,5"), "line 4: .*'1 1 150,5'"),
+        (CLEAN.replace("150.0", "150 7"), "line 4: expected 3 numbers"),
+        (CLEAN.replace("real", "integer"), "line 4"),
+        (CLEAN.replace("2 2 3\n1", "2 2 4\n1"), "line 3: .* 4 entries, but 3 follow"),
+        (CLEAN + "1 2 1\n", "line 3: .* 3 entries, but 4 follow"),
+        (CLEAN.replace("2 1 -", "3 1 -"), "line 5: .*out of bounds"),
+        (CLEAN.replace("2 1 -", "0 1 -"), "line 5: .*out of bounds"),
+        (CLEAN.replace("general", "symmetric").replace("1 1 1", "1 2 1"), "line 5: .*one triangle"),
+        ("%%MatrixMarket matrix array real general\n99999999 99999999\n1\n", "line 2"),
+    ],
+)
+def test_faults_are_named_with_their_line(tmp_path, data, message):
+    with pytest.raises(mg.FormatError, match=rf"a\.mtx, {message}"):
+        read(tmp_path, data)

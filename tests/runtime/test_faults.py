@@ -1,0 +1,157 @@
+"""Lost, frozen and full workers, and interrupts."""
+
+import _thread
+import gc
+import os
+import signal
+import threading
+import time
+
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import WorkerPlugin
+
+import multigpu as mg
+from tests.support import (
+    backward_error,
+    definite,
+    eps,
+    eventually,
+    random,
+    stored_keys,
+    used_memory,
+)
+
+
+class Saboteur(WorkerPlugin):
+    """Sends worker 1 a signal of its own as it starts its first panel; once, thanks to `flag`."""
+
+    def __init__(self, signal, flag):
+        self.signal, self.flag = signal, flag
+
+    def setup(self, worker):
+        self.victim = worker.name == 1
+
+    def transition(self, key, start, finish, **kwargs):
+        if self.victim and finish == "executing" and "panel" in key[0] and not self.flag.exists():
+            self.flag.write_text(str(os.getpid()))
+            os.kill(os.getpid(), self.signal)
+
+
+@pytest.fixture
+def two(backend):
+    with mg.start(2, backend=backend, stall_timeout=30) as cluster:
+        yield cluster
+
+
+def solves():
+    a, b = random((40, 40)), random(40)
+    return backward_error(a, mg.solve(mg.asarray(a), b, block=8), b) < 40 * eps(float)
+
+
+def test_work_is_redone_when_a_worker_dies(two, tmp_path):
+    a = da.random.default_rng(0).standard_normal((96, 96), chunks=24)
+    placed, b = mg.asarray(a, chunks=(96, 16)), random(96)
+    two.client.register_plugin(Saboteur(signal.SIGKILL, tmp_path / "done"))
+    x = mg.solve(placed, b, block=16)
+    assert (tmp_path / "done").exists()
+    assert backward_error(a, x, b) < 96 * eps(float)
+    two.client.wait_for_workers(2, timeout=60)
+    assert solves()
+
+
+def test_what_died_with_its_worker_raises(two):
+    sent = mg.asarray(random((4, 500, 700)))
+    f = mg.Cholesky(mg.asarray(definite(64)), block=8)
+    l = f.L
+    address = two.devices[1]["address"]
+    os.kill(two.client.run(os.getpid)[address], signal.SIGKILL)
+    assert eventually(lambda: address not in two.client.nthreads())
+    for use in (lambda: f.solve(np.ones(64)), l.compute, lambda: mg.to_numpy(sent)):
+        with pytest.raises(mg.WorkerLostError):
+            use()
+    assert solves()
+
+
+def test_a_frozen_worker_raises_rather_than_hangs(two, tmp_path):
+    a = mg.asarray(definite(64))
+    two.client.register_plugin(Saboteur(signal.SIGSTOP, tmp_path / "pid"))
+    try:
+        impatient = mg.connect(two.client, stall_timeout=3)
+        with impatient, pytest.raises(mg.WorkerLostError, match="no progress for 3 s"):
+            mg.Cholesky(a, block=8)
+    finally:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
+    with mg.connect(two.client):
+        assert solves()
+
+
+def test_a_slow_input_is_not_a_stall(no_cluster):
+    def slowly(x):
+        time.sleep(5)
+        return x
+
+    with mg.start(1, backend="cpu", stall_timeout=2):
+        assert mg.Cholesky(da.eye(4).map_blocks(slowly, meta=np.eye(0))).logdet() == 0
+
+
+def test_what_cannot_fit_is_refused_before_it_starts(cluster):
+    huge = da.broadcast_to(da.ones(1), (10**6, 10**6), chunks=-1)
+    with pytest.raises(mg.OutOfMemoryError, match="bytes are needed on worker") as caught:
+        mg.LU(huge)
+    assert caught.value.needed > 10**12 > caught.value.free > 0
+    assert solves()
+
+
+def test_running_out_of_memory_in_a_task(cluster):
+    huge = da.broadcast_to(mg.asarray(np.ones((1, 2, 2))), (10**12, 2, 2), chunks=-1)
+    with pytest.raises(mg.OutOfMemoryError) as caught:
+        mg.expm(huge).sum().compute()
+    assert caught.value.needed == pytest.approx(32 * 10**12, rel=1e-3)
+    assert solves()
+
+
+def settled(cluster):
+    gc.collect()
+    assert eventually(lambda: not stored_keys(cluster))
+    time.sleep(0.2)
+    return used_memory(cluster)
+
+
+def assert_nothing_left(cluster, before):
+    assert eventually(lambda: not stored_keys(cluster))
+    if cluster.backend == "cuda":  # a process's resident size says little
+        assert eventually(lambda: used_memory(cluster) == before)
+
+
+def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster):
+    before, start = settled(cluster), time.time()
+    a = mg.asarray(definite(1200))
+
+    def panels():
+        tasks = cluster.snapshot()["tasks"]
+        return sum(task["task"] == "panel" and task["started"] > start for task in tasks)
+
+    interrupter = threading.Thread(target=lambda: eventually(panels) and _thread.interrupt_main())
+    interrupter.start()
+    with pytest.raises(KeyboardInterrupt) as still_held:
+        mg.LU(a, block=4)
+    interrupter.join()
+    for future in a.dask.values():
+        future.release()
+    assert_nothing_left(cluster, before)
+    assert 0 < panels() < 300
+    assert still_held.traceback
+    assert solves()
+
+
+def test_twenty_factorizations_and_some_failures_leave_memory_flat(cluster):
+    before = settled(cluster)
+    for i in range(20):
+        with (mg.LU, mg.Cholesky)[i % 2](mg.asarray(definite(96)), block=32) as f:
+            f.solve(np.ones(96))
+    with pytest.raises(mg.NotPositiveDefiniteError):
+        mg.Cholesky(mg.asarray(np.diag(np.r_[np.ones(50), -np.ones(46)])), block=16)
+    gc.collect()
+    assert_nothing_left(cluster, before)

@@ -1,0 +1,78 @@
+"""Matrices to test with, and measures of error."""
+
+import time
+
+import numpy as np
+
+import multigpu as mg
+
+
+def eps(dtype):
+    return float(np.finfo(dtype).eps)
+
+
+def wide(x):
+    x = mg.to_numpy(x)
+    return x.astype(np.result_type(x, np.float64))
+
+
+def random(shape, dtype=np.float64, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal(shape)
+    return (x + 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else x).astype(dtype)
+
+
+def definite(n, dtype=np.float64, seed=0):
+    g = wide(random((n, n), dtype, seed))
+    return (g @ g.conj().T / max(n, 1) + np.eye(n)).astype(dtype)
+
+
+def backward_error(a, x, b):
+    a, x, b = wide(a), wide(x), wide(b)
+    scale = np.abs(a).sum(axis=1).max() * np.abs(x).max(axis=0) + np.abs(b).max(axis=0)
+    return (np.abs(a @ x - b).max(axis=0) / scale).max()
+
+
+def relative_error(x, expected):
+    """The largest over the matrices of a stack, in the Frobenius norm."""
+    x, expected = wide(x), wide(expected)
+    assert x.shape == expected.shape
+    axes = tuple(range(x.ndim))[-2:]
+    return (np.linalg.norm(x - expected, axis=axes) / np.linalg.norm(expected, axis=axes)).max()
+
+
+def transposed(a, trans):
+    return {"N": a, "T": a.T, "C": a.conj().T}[trans]
+
+
+def eventually(condition, seconds=20):
+    """Whether `condition()` comes true. Workers free memory some time after the caller does."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def stored_keys(cluster):
+    held = cluster.client.run(lambda dask_worker: list(dask_worker.state.tasks))
+    return {key for keys in held.values() for key in keys}
+
+
+def used_memory(cluster):
+    return sum(worker["memory"]["used"] for worker in cluster.snapshot()["workers"])
+
+
+def precise_expm(a):
+    """A long Taylor series in extended precision. SciPy's expm can be 1000 times less accurate."""
+    a = np.asarray(a)
+    x = a.astype(np.clongdouble if a.dtype.kind == "c" else np.longdouble)
+    squarings = max(0, int(np.frexp(np.abs(a).sum(axis=-1).max())[1]))
+    term = total = np.broadcast_to(np.eye(a.shape[-1], dtype=x.dtype), a.shape)
+    for k in range(1, 22):
+        term = term @ x / (k * 2**squarings)
+        total = total + term
+    for _ in range(squarings):
+        total = total @ total
+    return total.astype(np.result_type(a, np.float64))
