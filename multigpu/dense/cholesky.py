@@ -43,7 +43,7 @@ def apply_flops(n: int, k: slice, j: slice) -> float:
 
 
 CHOLESKY = Method(
-    "cholesky", LOWER, factor_panel, apply_panel, factor_flops, apply_flops, blocked_from=12288
+    "cholesky", LOWER, factor_panel, apply_panel, factor_flops, apply_flops, blocked_from=20480
 )
 SWEEPS = Sweep(lower=True), Sweep(lower=True, trans="C")
 

@@ -41,7 +41,7 @@ def apply_flops(m: int, k: slice, j: slice) -> float:
 
 
 PIVOTED_LU = Method(
-    "lu", WHOLE, factor_panel, apply_panel, factor_flops, apply_flops, blocked_from=24576
+    "lu", WHOLE, factor_panel, apply_panel, factor_flops, apply_flops, blocked_from=12288
 )
 
 

@@ -67,33 +67,40 @@ def _compact(array: Array, xp: Any = np) -> Array:
     return xp.asarray(array, order="F" if is_column_major(array) else "C")
 
 
+class _Pickler(pickle.Pickler):
+    on_device: list[Array]
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, type) or gpu_of(value) is None:
+            return None
+        self.on_device.append(value)
+        return len(self.on_device) - 1
+
+    def reducer_override(self, value: object) -> Any:
+        return _compact(value).__reduce_ex__(5) if isinstance(value, np.ndarray) else NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    on_device: list[Array]
+
+    def persistent_load(self, index: int) -> Array:
+        return self.on_device[index]
+
+
 def _dumps(value: object, on_device: list[Array]) -> Frames:
     """A pickle and its host buffers. Device arrays are left out, and appended to `on_device`."""
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: object) -> int | None:
-            if isinstance(value, type) or gpu_of(value) is None:
-                return None
-            on_device.append(value)
-            return len(on_device) - 1
-
-        def reducer_override(self, value: object) -> Any:
-            if isinstance(value, np.ndarray):
-                return _compact(value).__reduce_ex__(5)
-            return NotImplemented
-
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.on_device = on_device
+    pickler.dump(value)
     return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
 
 
 def _loads(frames: Frames, on_device: list[Array]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, index: int) -> Array:
-            return on_device[index]
-
     buffers = [bytearray(frame) if memoryview(frame).readonly else frame for frame in frames[1:]]
-    return Unpickler(io.BytesIO(frames[0]), buffers=buffers).load()
+    unpickler = _Unpickler(io.BytesIO(frames[0]), buffers=buffers)
+    unpickler.on_device = on_device
+    return unpickler.load()
 
 
 @dask_serialize.register(Parcel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import socket
 import time
@@ -108,7 +109,9 @@ class BackendPlugin(WorkerPlugin):
                 result = function(self.backend, *args)
         except Exception as error:
             self._reported.add(key)
-            traceback.clear_frames(error.__traceback__)  # they would keep device memory alive
+            traceback.clear_frames(error.__traceback__)
+            # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
+            self._worker.loop.add_callback(self._worker.loop.call_later, 0.5, gc.collect)
             raise
         self._recorder.add(operation, function.__name__.strip("_"), started, work, timer)
         if shrunk := [value for value in _parcels(args) if value.shrinks]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import copy
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -91,4 +92,7 @@ def _lost_data(detail: object) -> WorkerLostError:
 def _as_ours(error: BaseException) -> BaseException:
     if isinstance(error, KilledWorker):
         return WorkerLostError(f"workers keep dying; see their logs, or use more memory ({error})")
+    # Raising the future's own exception would tie the caller's arrays into a cycle with it.
+    with suppress(Exception):
+        return copy.copy(error).with_traceback(error.__traceback__)
     return error

@@ -13,6 +13,7 @@ import pytest
 from distributed import WorkerPlugin
 
 import multigpu as mg
+from multigpu.dense.columns import Column
 from tests.support import (
     backward_error,
     definite,
@@ -112,21 +113,35 @@ def test_running_out_of_memory_in_a_task(cluster):
     assert solves()
 
 
-def settled(cluster):
+@pytest.fixture
+def leaves_nothing(cluster):
+    """Checks that the test's memory comes back by itself, with the cycle collectors off."""
     gc.collect()
     assert eventually(lambda: not stored_keys(cluster))
     time.sleep(0.2)
-    return used_memory(cluster)
+    cluster.client.run(gc.collect)
+    before = used_memory(cluster)
+
+    def columns():
+        return sum(type(value) is Column for value in gc.get_objects())
+
+    def left():
+        # A process's resident size says little, so on the CPU only count objects.
+        leaked = used_memory(cluster) - before if cluster.backend == "cuda" else 0
+        return stored_keys(cluster), sum(cluster.client.run(columns).values()), leaked
+
+    def check():
+        assert eventually(lambda: not any(left()), 8), left()
+
+    gc.disable()
+    cluster.client.run(gc.disable)
+    yield check
+    gc.enable()
+    cluster.client.run(gc.enable)
 
 
-def assert_nothing_left(cluster, before):
-    assert eventually(lambda: not stored_keys(cluster))
-    if cluster.backend == "cuda":  # a process's resident size says little
-        assert eventually(lambda: used_memory(cluster) == before)
-
-
-def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster):
-    before, start = settled(cluster), time.time()
+def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster, leaves_nothing):
+    start = time.time()
     a = mg.asarray(definite(1200))
 
     def panels():
@@ -140,18 +155,16 @@ def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster):
     interrupter.join()
     for future in a.dask.values():
         future.release()
-    assert_nothing_left(cluster, before)
+    leaves_nothing()
     assert 0 < panels() < 300
     assert still_held.traceback
     assert solves()
 
 
-def test_twenty_factorizations_and_some_failures_leave_memory_flat(cluster):
-    before = settled(cluster)
+def test_twenty_factorizations_and_some_failures_leave_memory_flat(leaves_nothing):
     for i in range(20):
         with (mg.LU, mg.Cholesky)[i % 2](mg.asarray(definite(96)), block=32) as f:
             f.solve(np.ones(96))
     with pytest.raises(mg.NotPositiveDefiniteError):
         mg.Cholesky(mg.asarray(np.diag(np.r_[np.ones(50), -np.ones(46)])), block=16)
-    gc.collect()
-    assert_nothing_left(cluster, before)
+    leaves_nothing()

@@ -57,7 +57,7 @@ def _trace(pivots: Array) -> Array:
     count = len(pivots)
     records = cupy.empty((count, 3), np.int32)
     trace = kernel(programs.matrices(np.dtype(np.float64)), "trace_swaps")
-    trace((-(-count // _SWAP_THREADS),), (_SWAP_THREADS,), (pivots, count, records))
+    trace((-(-count // 128),), (128,), (pivots, count, records))
     return records
 
 

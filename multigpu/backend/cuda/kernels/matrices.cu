@@ -57,16 +57,17 @@ struct Swap {
   int pivot_source;  // and the pivot row's
 };
 
-// One thread for each of cuSOLVER's pivots, which count from 1, in blocks of SWAP_THREADS.
+// One thread for each of cuSOLVER's pivots, which count from 1, in blocks that divide RUN.
 extern "C" __global__ void trace_swaps(const Index* __restrict__ pivots, Index count, Swap* swaps) {
   __shared__ int run[RUN];
-  const int i = blockIdx.x * SWAP_THREADS + threadIdx.x, first = i / RUN * RUN;
+  const int i = blockIdx.x * blockDim.x + threadIdx.x, first = i / RUN * RUN;
   const int length = min(int(count) - first, RUN);
-  for (int k = threadIdx.x; k < length; k += SWAP_THREADS) run[k] = pivots[first + k] - 1;
+  for (int k = threadIdx.x; k < length; k += blockDim.x) run[k] = pivots[first + k] - 1;
   __syncthreads();
   if (i >= count) return;
 
   Swap swap = {run[i - first], i, run[i - first]};
+#pragma unroll 8
   for (int k = length - 1; k >= 0; --k) {
     const int one = first + k, other = run[k];
     const auto before = [=](int row) { return row == one ? other : row == other ? one : row; };
