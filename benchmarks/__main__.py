@@ -10,6 +10,9 @@ SUITES = {
     "dense": "dense.in_process",
     "dense_dask": "dense.through_dask",
     "expm": "expm.in_process",
+    "expm_sizes": "expm.every_size",
+    "expm_accuracy": "expm_accuracy.in_process",
+    "cpu": "cpu.in_process",
     "banded": "banded.in_process",
     "batched_dask": "batched_dask.through_dask",
 }

@@ -1,14 +1,16 @@
-"""Batched matrix exponentials, beside PyTorch's."""
+"""Batched matrix exponentials, beside PyTorch's and JAX's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
+import scipy.linalg
 
 import multigpu as mg
-from benchmarks.harness import free_gpu_memory, measure, row
+from benchmarks.harness import Timing, free_gpu_memory, measure, row
 from tests.support import precise_expm, relative_error
 
 STACK_BYTES = 2**29
@@ -23,21 +25,53 @@ def stack(n: int, dtype: str, nbytes: int = STACK_BYTES, seed: int = 0) -> Any:
     return a.view(dtype)
 
 
-def compare(n: int, dtype: str) -> dict:
+def _error(a: Any) -> Callable[[Any], float]:
+    """On the last matrices. Extended precision is too slow for large ones, where SciPy serves."""
+    few = 8 if len(a[0]) <= 32 else 1
+    exact = (precise_expm if len(a[0]) <= 128 else scipy.linalg.expm)(a[-few:].get())
+    return lambda result: relative_error(result[-few:], exact)
+
+
+def _torch(a: Any, error: Callable[[Any], float]) -> Timing:
     import torch
 
-    a = stack(n, dtype)
-    exact, theirs = precise_expm(a[-8:].get()), torch.from_dlpack(a)
+    tensor = torch.from_dlpack(a)
+    return measure(lambda: torch.linalg.matrix_exp(tensor), error, repeats=3)
 
-    def error(result: Any) -> float:
-        return relative_error(result[-8:], exact)
 
+def _jax(a: Any, error: Callable[[Any], float]) -> Timing:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    array = jax.numpy.from_dlpack(a)
+    return measure(lambda: jax.scipy.linalg.expm(array).block_until_ready(), error, repeats=3)
+
+
+def _compare(a: Any, title: str, peers: dict[str, Callable]) -> dict:
+    error = _error(a)
     ours = measure(lambda: mg.expm(a), error, repeats=15)
-    peer = measure(lambda: torch.linalg.matrix_exp(theirs), error, repeats=3)
-    free_gpu_memory()
-    return row(f"{n}×{n}, {dtype}", ours, "torch.linalg.matrix_exp", peer, bytes=2 * a.nbytes)
+    timings = {name: peer(a, error) for name, peer in peers.items()}
+    fastest = min(timings, key=lambda name: timings[name].median)
+    return row(title, ours, fastest, timings[fastest], bytes=2 * a.nbytes)
 
 
 def in_process() -> Iterator[dict]:
     for n in (4, 8, 16, 32):
-        yield compare(n, "float64")
+        yield _compare(stack(n, "float64"), f"{n}×{n}", {"PyTorch": _torch})
+    for n in (64, 128, 256, 4096):
+        a = stack(n, "float64", 8 * n * n if n == 4096 else STACK_BYTES)
+        yield _compare(a, f"{n}×{n}" + ", one" * (n == 4096), {"PyTorch": _torch, "JAX": _jax})
+        free_gpu_memory()
+
+
+def every_size() -> Iterator[dict]:
+    """For each dtype and range of n, the n at which the lead over PyTorch is least."""
+    for dtype in ("float32", "float64", "complex64", "complex128"):
+        for low, high in ((2, 8), (9, 16), (17, 32)):
+            lines = [
+                _compare(stack(n, dtype), f"{dtype}, worst of n ≤ {high}: {n}", {"PyTorch": _torch})
+                for n in range(low, high + 1)
+            ]
+            free_gpu_memory()
+            yield min(lines, key=lambda x: x["peer"]["median_seconds"] / x["median_seconds"])

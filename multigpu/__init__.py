@@ -3,8 +3,8 @@
 The names in `__all__` are the whole public interface; the subpackages are internal.
 """
 
-from multigpu.batched.expm import expm
-from multigpu.batched.tridiagonal import solve_tridiagonal
+from multigpu.batched.banded import solve_pentadiagonal, solve_tridiagonal
+from multigpu.batched.expm import expm, expm_frechet
 from multigpu.dense.cholesky import Cholesky, cholesky
 from multigpu.dense.lu import LU, lu
 from multigpu.dense.solve import solve, solve_triangular
@@ -38,8 +38,10 @@ __all__ = [
     "cholesky",
     "connect",
     "expm",
+    "expm_frechet",
     "lu",
     "solve",
+    "solve_pentadiagonal",
     "solve_triangular",
     "solve_tridiagonal",
     "start",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -59,17 +59,19 @@ class Memory(NamedTuple):
     free: int
 
 
-class Tridiagonal(NamedTuple):
-    """Systems along the last axis, as views that share their batch shape and dtype.
+class Banded(NamedTuple):
+    """Systems with three or five diagonals along `axis`, in operands of one dtype that broadcast.
 
-    `dl` and `du` have n entries, or n - 1 when they come without the ones that point outside.
+    Along `axis` a diagonal has n entries, or one if it is constant, or only those that point
+    inside. A periodic system of five diagonals must have even n.
     """
 
-    dl: Array
-    d: Array
-    du: Array
+    diagonals: Sequence[Array]
     b: Array
+    axis: int
     periodic: bool
+    tolerance: float
+    """A pivot this small beside its column, once the rows are scaled alike, counts as zero."""
 
 
 class Breakdown(NamedTuple):
@@ -77,11 +79,6 @@ class Breakdown(NamedTuple):
 
     system: int
     pivot: int
-
-
-def singular_tolerance(n: int, dtype: DType) -> float:
-    """The size, relative to its column, at which a banded pivot is only rounding error."""
-    return float(np.finfo(dtype).eps) * min(4 * n**0.5, 256)
 
 
 class Backend(Protocol):
@@ -160,10 +157,22 @@ class Backend(Protocol):
     def swaps(self, pivots: Array) -> Array:
         """The inverse of `pivots`."""
 
+    # The same for stacks (count, m, n) of column-major matrices, which are dense and not empty
+
+    def potrf_stack(self, a: Array) -> Array:
+        """Returns, on the host, each matrix's first pivot that is not positive, or -1."""
+
+    def getrf_stack(self, a: Array) -> Array:
+        """Of any shape. Returns where each row of each matrix came from."""
+
+    def trsm_stack(
+        self, a: Array, b: Array, *, lower: bool, trans: Trans = "N", unit: bool = False
+    ) -> None: ...
+
     # Batched
 
     def expm(self, a: Array) -> Array:
         """Exponentials of a C-contiguous stack (count, n, n) that is not empty."""
 
-    def solve_tridiagonal(self, systems: Tridiagonal, *, out: Array) -> Breakdown | None:
+    def solve_banded(self, problem: Banded, *, out: Array) -> Breakdown | None:
         """Solve a batch that is not empty. Singular and non-finite systems give NaN."""

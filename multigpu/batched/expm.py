@@ -1,8 +1,10 @@
-"""The matrix exponential of a stack."""
+"""The matrix exponential of a stack, and its derivative."""
 
 from __future__ import annotations
 
 from typing import Any
+
+import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.runtime.lazy import map_batch
@@ -10,6 +12,14 @@ from multigpu.runtime.operands import as_operand, common_dtype
 
 _NOMINAL_PRODUCTS = 8
 """For telemetry. The true number depends on each matrix's norm."""
+_FRECHET_SLICE_BYTES = 2**27
+
+
+def _square_stack(x: Any, name: str) -> Array:
+    x = as_operand(x, name)
+    if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
+        raise ValueError(f"{name} must have shape (..., n, n), not {x.shape}")
+    return x
 
 
 def expm(a: Any) -> Array:
@@ -37,9 +47,7 @@ def expm(a: Any) -> Array:
     array([[1., 2.],
            [0., 1.]])
     """
-    a = as_operand(a, "a")
-    if a.ndim < 2 or a.shape[-2] != a.shape[-1]:
-        raise ValueError(f"a must have shape (..., n, n), not {a.shape}")
+    a = _square_stack(a, "a")
     dtype = common_dtype(a)
     return map_batch(
         "expm",
@@ -58,3 +66,73 @@ def _expm(backend: Backend, origin: tuple[int, ...], dtype: DType, a: Array) -> 
         return backend.xp.empty(a.shape, dtype)
     stack = backend.xp.ascontiguousarray(backend.asarray(a), dtype)
     return backend.expm(stack.reshape(-1, *a.shape[-2:])).reshape(a.shape)
+
+
+def expm_frechet(a: Any, e: Any) -> tuple[Array, Array]:
+    """The exponential of `a`, and its derivative in the direction `e`: d/dt exp(a + t e) at 0.
+
+    Lazy on Dask arrays; compute the two results together, as they come from the same tasks.
+    NaN or infinity in a matrix of either stack makes both of its results NaN.
+
+    Parameters
+    ----------
+    a, e : (..., n, n)
+        Their leading axes broadcast.
+
+    References
+    ----------
+    Mathias, "A chain rule for matrix functions and applications", SIAM J. Matrix Anal. Appl. 17,
+    1996: the exponential of [[a, e], [0, a]] has the derivative as its upper right block.
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> mg.expm_frechet([[0, 1], [0, 0]], [[0, 0], [6, 0]])[1]
+    array([[3., 1.],
+           [6., 3.]])
+    """
+    a, e = _square_stack(a, "a"), _square_stack(e, "e")
+    n, dtype = a.shape[-1], common_dtype(a, e)
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], e.shape[:-2])
+    except ValueError:
+        batch = None
+    if batch is None or e.shape[-1] != n:
+        raise ValueError(f"a and e must match, but their shapes are {a.shape} and {e.shape}")
+    both = map_batch(
+        "expm_frechet",
+        _expm_frechet,
+        [x[(None,) * (len(batch) + 2 - x.ndim)] for x in (a, e)],
+        dtype,
+        shape=(*batch, 2 * n, n),
+        dtype=dtype,
+        whole_axes=(-2, -1),
+        flops_per_entry=_NOMINAL_PRODUCTS * 4 * n * (8 if dtype.kind == "c" else 2),
+    )
+    return both[..., :n, :], both[..., n:, :]
+
+
+def _expm_frechet(
+    backend: Backend, origin: tuple[int, ...], dtype: DType, a: Array, e: Array
+) -> Array:
+    """The two results, one above the other."""
+    xp, n = backend.xp, a.shape[-1]
+    a, e = xp.broadcast_arrays(backend.asarray(a), backend.asarray(e))
+    out = xp.empty((*a.shape[:-2], 2 * n, n), dtype)
+    if not out.size:
+        return out
+    flat, limits = out.reshape(-1, 2 * n, n), np.finfo(dtype)
+    step = max(1, _FRECHET_SLICE_BYTES // (4 * n * n * dtype.itemsize))
+    for start in range(0, len(flat), step):
+        these = xp.unravel_index(xp.arange(start, min(start + step, len(flat))), (1, *a.shape[:-2]))
+        x, y = (v[None][tuple(these)].astype(dtype, copy=False) for v in (a, e))
+        # The derivative is linear in e, so scale e to a size that adds no squarings.
+        size_x, size_y = (xp.frexp(xp.abs(v).max(axis=(1, 2)))[1] for v in (x, y))
+        shift = xp.clip(xp.clip(size_x, -10, 0) - size_y, limits.minexp + 1, -limits.minexp - 1)
+        scale = xp.ldexp(xp.ones(len(x), limits.dtype), shift)[:, None, None]
+        blocks = xp.zeros((len(x), 2 * n, 2 * n), dtype)
+        with np.errstate(all="ignore"):
+            blocks[:, :n, :n], blocks[:, n:, n:], blocks[:, :n, n:] = x, x, y * scale
+            blocks, part = backend.expm(blocks), flat[start : start + step]
+            part[:, :n], part[:, n:] = blocks[:, :n, :n], blocks[:, :n, n:] / scale
+    return out

@@ -17,7 +17,7 @@ import multigpu as mg
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import CPU
 from multigpu.cli.workers import cluster_for, describe
-from multigpu.dense.factor import check_matrix, check_sides
+from multigpu.dense.checks import check_matrix, check_sides
 from multigpu.files import formats, npy
 from multigpu.runtime.operands import as_operand, common_dtype
 
@@ -32,6 +32,8 @@ def run(arguments: Namespace) -> None:
     with np.errstate(all="ignore"):
         b = _dense(arguments.b) if arguments.b else a.sum(axis=1, dtype=common_dtype(a))
     check_sides(a.shape, b)
+    if b.ndim > 2:
+        raise ValueError(f"B must be a vector or a matrix, not of shape {b.shape}")
 
     with cluster_for(arguments) as cluster, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", mg.IllConditionedWarning)

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import LOWER, Array, Backend
+from multigpu.dense import stacks
+from multigpu.dense.checks import check_matrix
 from multigpu.dense.columns import Column
 from multigpu.dense.extraction import Triangle
-from multigpu.dense.factor import Factor, Stored, check_matrix
+from multigpu.dense.factor import Factor, Stored
 from multigpu.dense.schedule import Method
+from multigpu.dense.spreading import over_stack
 from multigpu.dense.substitution import Sweep
 from multigpu.errors import NotPositiveDefiniteError
 from multigpu.runtime.operands import as_operand
@@ -98,7 +101,7 @@ class Cholesky(Factor):
 def cholesky(a: Any, *, upper: bool = False, block: int | None = None) -> Array:
     """The Cholesky factor L with ``a == L @ L^H``, or with `upper`, L^H. See `Cholesky`.
 
-    The lower triangle of `a` is read in either case.
+    The lower triangle of `a` is read in either case. `a` may be a stack (..., n, n).
 
     Examples
     --------
@@ -107,5 +110,10 @@ def cholesky(a: Any, *, upper: bool = False, block: int | None = None) -> Array:
     array([[2., 0.],
            [1., 3.]])
     """
+    a = as_operand(a, "a")
+    check_matrix(a, block, square=True, stack=True)
+    if a.ndim > 2:
+        n = a.shape[-1]
+        return over_stack(stacks.cholesky, [a], bool(upper), shapes=[(n, n)], flops=n**3 / 3)[0][0]
     with Cholesky(a, block=block) as factor:
         return factor._stored.triangle(Triangle(lower=True, adjoint=bool(upper)))

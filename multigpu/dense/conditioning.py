@@ -13,9 +13,11 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
+from multigpu.errors import IllConditionedWarning
+from multigpu.runtime.warning import warn
 
 PROBES = 4
-_MARGIN = 100
+MARGIN = 100
 """All four probes miss the worst direction by this factor about once in 10^8 matrices."""
 
 
@@ -45,6 +47,17 @@ def inspect_probes(x: Array, scale: float, norm: float, eps: float) -> Suspicion
     with np.errstate(all="ignore"):
         sums = np.abs(x).sum(axis=0, dtype=np.float64)
         growth = float(sums.max() * (norm / scale))
-        if growth * eps * _MARGIN < 1:
+        if growth * eps * MARGIN < 1:
             return None
         return Suspicion(norm, growth, np.nan_to_num(np.sign(x[:, sums.argmax()])))
+
+
+def warn_if_ill_conditioned(rcond: float, dtype: DType, batch_index: tuple[int, ...] = ()) -> None:
+    if not rcond >= np.finfo(dtype).eps:
+        which = f"matrix {batch_index}" if batch_index else "the matrix"
+        warn(
+            f"{which} is singular to working precision (reciprocal condition about {rcond:.1e}), "
+            "so the solution may have no correct digit; scale its rows and columns, add to its "
+            "diagonal, or use a wider dtype",
+            IllConditionedWarning,
+        )

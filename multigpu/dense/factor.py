@@ -11,42 +11,19 @@ import numpy as np
 
 from multigpu.backend.protocol import WHOLE, Array, Backend, DType
 from multigpu.dense import substitution
+from multigpu.dense.checks import check_sides
 from multigpu.dense.columns import Column
-from multigpu.dense.conditioning import Suspicion, scale_for
+from multigpu.dense.conditioning import Suspicion, scale_for, warn_if_ill_conditioned
 from multigpu.dense.extraction import Summary, Triangle, extract, summarize
 from multigpu.dense.loading import Reading, copy_column
 from multigpu.dense.schedule import Method, factorize
 from multigpu.dense.substitution import Sweep
-from multigpu.errors import IllConditionedWarning
 from multigpu.runtime.arrays import to_numpy
-from multigpu.runtime.graph import ClusterSite
-from multigpu.runtime.immediate import ProcessSite
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.operands import as_operand, common_dtype, positive_integer
+from multigpu.runtime.operands import as_operand, common_dtype
 from multigpu.runtime.plan import Handle, Plan
 from multigpu.runtime.regions import Pieces, bring
-from multigpu.runtime.site import site_of
-from multigpu.runtime.warning import warn
-
-Where = ProcessSite | ClusterSite
-
-
-def check_matrix(a: Array, block: object, *, square: bool) -> int | None:
-    """Refuse what is not one matrix. Returns `block` as an integer or None."""
-    if a.ndim != 2 or (square and a.shape[0] != a.shape[1]):
-        raise ValueError(f"a must be one {'square ' * square}matrix, not of shape {a.shape}")
-    return None if block is None else positive_integer("block", block)
-
-
-def check_sides(shape: tuple[int, ...], b: Array) -> None:
-    if b.ndim not in (1, 2) or shape != (b.shape[0],) * 2:
-        raise ValueError(
-            f"a must be square and b have as many rows, but their shapes are {shape} and {b.shape}"
-        )
-
-
-def _in_blocks(site: Where) -> bool:
-    return isinstance(site, ClusterSite) or site.as_dask
+from multigpu.runtime.site import Where, site_of
 
 
 class Stored:
@@ -92,24 +69,24 @@ class Stored:
     def triangle(self, triangle: Triangle, pivots: Array | None = None) -> Array:
         arguments = self.layout, self.columns, triangle, self.dtype, pivots
         stored, chunks = self.site.run(
-            "extract", lambda plan: extract(plan, *arguments, in_blocks=_in_blocks(self.site))
+            "extract", lambda plan: extract(plan, *arguments, in_blocks=self.site.as_dask)
         )
         return self.site.array(stored, chunks, self.dtype)
 
     def solve(self, b: Any, sweeps: Sequence[Sweep], *, check_condition: bool = True) -> Array:
         b = as_operand(b, "b")
         check_sides(self.layout.shape, b)
+        if b.ndim > 2:  # a stack of right-hand sides is so many more columns
+            *batch, n, k = b.shape
+            rows_first = b.transpose(len(batch), *range(len(batch)), len(batch) + 1)
+            columns = rows_first.reshape(n, math.prod(batch) * k)
+            x = self.solve(columns, sweeps, check_condition=check_condition).reshape(n, *batch, k)
+            return x.transpose(*range(1, len(batch) + 1), 0, len(batch) + 1)
         x, suspicion = self._sweep(b, sweeps, probe=check_condition and self._rcond is None)
         if check_condition:
             if self._rcond is None:
                 self._rcond = self._confirm(suspicion, sweeps) if suspicion else 1
-            if not self._rcond >= np.finfo(self.dtype).eps:
-                warn(
-                    f"the matrix is singular to working precision (reciprocal condition about "
-                    f"{self._rcond:.1e}), so the solution may have no correct digit; scale its "
-                    "rows and columns, add to its diagonal, or use a wider dtype",
-                    IllConditionedWarning,
-                )
+            warn_if_ill_conditioned(self._rcond, self.dtype)
         return x
 
     def _sweep(
@@ -119,10 +96,9 @@ class Stored:
         eps = float(np.finfo(self.dtype).eps) if probe else None
 
         def build(plan: Plan) -> substitution.Solution:
-            stays = isinstance(site, ProcessSite) and site.backend is self._backend()
-            columns = self.columns if site is self.site or stays else self._copy_to(plan)
+            columns = self.columns if site.backend is self.site.backend else self._copy_to(plan)
             options = self.layout, columns, sweeps, b, dtype
-            return substitution.solve(plan, *options, probe_eps=eps, in_groups=_in_blocks(site))
+            return substitution.solve(plan, *options, probe_eps=eps, in_groups=site.as_dask)
 
         stored, widths, suspicion = site.run("solve", build)
         return site.array(stored, ((len(b),), widths)[: b.ndim], dtype), suspicion
@@ -131,15 +107,11 @@ class Stored:
         """The reciprocal condition number, from one solve with the adjoint."""
         if not math.isfinite(suspicion.growth):
             return 0
-        adjoint = [s._replace(trans="C" if s.trans == "N" else "N") for s in reversed(sweeps)]
         signs = suspicion.signs.conj() if sweeps[0].trans == "T" else suspicion.signs
         scale = scale_for(suspicion.norm, self.dtype)
-        y, _ = self._sweep(scale * signs, adjoint, probe=False)
+        y, _ = self._sweep(scale * signs, substitution.adjoint(sweeps), probe=False)
         largest = float(np.abs(to_numpy(y)).max())
         return scale / suspicion.norm / largest if 0 < largest < math.inf else 0
-
-    def _backend(self) -> Backend | None:
-        return self.site.backend if isinstance(self.site, ProcessSite) else None
 
     def _copy_to(self, plan: Plan) -> list[Handle]:
         """A factor made in this process follows right-hand sides that are on a GPU or in Dask."""

@@ -13,7 +13,7 @@ from multigpu.backend.select import to_host
 from multigpu.dense.columns import Column, Shard
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.plan import Handle, Plan, Source
-from multigpu.runtime.regions import Pieces, Region, bring, each_piece, holders_of
+from multigpu.runtime.regions import Pieces, Region, bring, each_piece, holders_of, shape_of
 from multigpu.runtime.telemetry import Work
 
 
@@ -33,7 +33,7 @@ class Reading(NamedTuple):
 
     def nbytes(self, layout: Layout, indices: Sequence[int]) -> int:
         regions = [self.region(layout, j) for j in indices]
-        return self.dtype.itemsize * sum(math.prod(s.stop - s.start for s in r) for r in regions)
+        return self.dtype.itemsize * sum(math.prod(shape_of(region)) for region in regions)
 
 
 def load(plan: Plan, source: Source, layout: Layout, reading: Reading) -> dict[str, Handle]:

@@ -8,10 +8,13 @@ import numpy as np
 
 from multigpu.backend.cpu.lapack import row_order
 from multigpu.backend.protocol import WHOLE, Array, Backend, Trans
+from multigpu.dense import stacks
+from multigpu.dense.checks import check_matrix
 from multigpu.dense.columns import Column
 from multigpu.dense.extraction import Triangle
-from multigpu.dense.factor import Factor, Stored, check_matrix
+from multigpu.dense.factor import Factor, Stored
 from multigpu.dense.schedule import Method
+from multigpu.dense.spreading import over_stack
 from multigpu.dense.substitution import Sweep
 from multigpu.runtime.operands import as_operand, check_choice
 
@@ -118,7 +121,7 @@ class LU(Factor):
 def lu(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     """(p, l, u) with ``a == l[p] @ u``, as SciPy's with ``p_indices=True``. See `LU`.
 
-    `p` is on the host, and is the inverse of `LU.perm`.
+    `p` is on the host, and is the inverse of `LU.perm`. `a` may be a stack (..., m, n).
 
     Examples
     --------
@@ -128,5 +131,15 @@ def lu(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     array([[1., 2.],
            [2., 2.]])
     """
+    a = as_operand(a, "a")
+    check_matrix(a, block, square=False, stack=True)
+    if a.ndim > 2:
+        (m, n), k = a.shape[-2:], min(a.shape[-2:])
+        flops = factor_flops(max(m, n), slice(0, k))
+        (l, u), parts = over_stack(stacks.lu, [a], shapes=[(m, k), (k, n)], flops=flops)
+        p = np.empty(a.shape[:-1], np.int64)
+        for region, part in parts:
+            p[region] = part
+        return p, l, u
     with LU(a, block=block) as factor:
         return np.argsort(factor.perm), factor.L, factor.U

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any, Literal
 
@@ -16,11 +17,14 @@ from multigpu.backend.protocol import (
     Backend,
     Trans,
 )
-from multigpu.dense import cholesky, lu
+from multigpu.dense import cholesky, lu, stacks
+from multigpu.dense.checks import check_matrix, check_sides
 from multigpu.dense.columns import Column, Shard
-from multigpu.dense.factor import Stored, check_matrix, check_sides
+from multigpu.dense.conditioning import warn_if_ill_conditioned
+from multigpu.dense.factor import Stored
 from multigpu.dense.loading import Reading, load_columns
 from multigpu.dense.schedule import choose_layout
+from multigpu.dense.spreading import over_stack
 from multigpu.dense.substitution import Sweep
 from multigpu.errors import SingularMatrixError
 from multigpu.runtime.operands import as_operand, check_choice, common_dtype
@@ -35,8 +39,9 @@ def solve(
 
     Parameters
     ----------
-    a : (n, n)
-    b : (n,) or (n, k)
+    a : (..., n, n)
+    b : (n,) or (..., n, k)
+        The leading axes of stacks broadcast.
     assume_a
         "pos" for a Hermitian positive definite matrix, of which only the lower triangle is read.
     block
@@ -62,6 +67,12 @@ def solve(
     """
     check_choice("assume_a", assume_a, ("gen", "pos"))
     a, b, block = _system(a, b, block)
+    if a.ndim > 2:
+        flops = a.shape[-1] ** 3 * (1 / 3 if assume_a == "pos" else 2 / 3)
+        x, reports = _over_stack(stacks.solve, a, b, assume_a == "pos", flops=flops)
+        if worst := min(filter(None, reports), default=None):
+            warn_if_ill_conditioned(worst.rcond, x.dtype, worst.batch_index)
+        return x
     method, sweeps = (
         (cholesky.CHOLESKY, cholesky.SWEEPS)
         if assume_a == "pos"
@@ -84,8 +95,9 @@ def solve_triangular(
 
     Parameters
     ----------
-    a : (n, n)
-    b : (n,) or (n, k)
+    a : (..., n, n)
+    b : (n,) or (..., n, k)
+        The leading axes of stacks broadcast.
     lower
         Which triangle is read.
     trans
@@ -109,7 +121,10 @@ def solve_triangular(
     check_choice("trans", trans, ("N", "T", "C"))
     a, b, block = _system(a, b, block)
     bands = (STRICTLY_UPPER, STRICTLY_LOWER) if unit_diagonal else (UPPER, LOWER)
-    site, reading = site_of(a, b), Reading("a", bands[bool(lower)], common_dtype(a, b))
+    band, sweep = bands[bool(lower)], Sweep(bool(lower), trans, bool(unit_diagonal))
+    if a.ndim > 2:
+        return _over_stack(stacks.solve_triangular, a, b, band, sweep, flops=a.shape[-1] ** 2)[0]
+    site, reading = site_of(a, b), Reading("a", band, common_dtype(a, b))
 
     def store(plan: Plan) -> Stored:
         source = plan.source(a)
@@ -122,7 +137,6 @@ def solve_triangular(
     with closing(site.run("solve_triangular", store)) as triangle:
         if not unit_diagonal and (zeros := np.flatnonzero(triangle.summary().diagonal == 0)).size:
             raise SingularMatrixError(zeros[0])
-        sweep = Sweep(bool(lower), trans, bool(unit_diagonal))
         return triangle.solve(b, [sweep], check_condition=False)
 
 
@@ -133,4 +147,14 @@ def _keep(backend: Backend, shard: Shard, index: int) -> Column:
 def _system(a: Any, b: Any, block: int | None) -> tuple[Array, Array, int | None]:
     a, b = as_operand(a, "a"), as_operand(b, "b")
     check_sides(a.shape, b)
-    return a, b, check_matrix(a, block, square=True)
+    return a, b, check_matrix(a, block, square=True, stack=True)
+
+
+def _over_stack(
+    function: Callable[..., Any], a: Array, b: Array, *options: object, flops: float
+) -> tuple[Array, list[Any]]:
+    sides = b[:, None] if b.ndim == 1 else b
+    (x,), reports = over_stack(
+        function, [a, sides], *options, shapes=[sides.shape[-2:]], flops=flops
+    )
+    return x[..., 0] if b.ndim == 1 else x, [report for _, report in reports]

@@ -34,6 +34,11 @@ class Sweep(NamedTuple):
         return range(count) if self.lower == (self.trans == "N") else range(count - 1, -1, -1)
 
 
+def adjoint(sweeps: Sequence[Sweep]) -> list[Sweep]:
+    """The sweeps that solve with the conjugate transpose, or for "T" with the matrix itself."""
+    return [sweep._replace(trans="C" if sweep.trans == "N" else "N") for sweep in reversed(sweeps)]
+
+
 def substitute(backend: Backend, sweep: Sweep, column: Column, x: Array) -> None:
     diagonal, rest = (
         part if part.dtype == x.dtype else _converted(backend, part, x.dtype)

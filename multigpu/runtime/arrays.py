@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from multigpu.backend.protocol import Array, Backend, BackendName, DType
-from multigpu.backend.select import backend_of, is_column_major, to_host
+from multigpu.backend.protocol import Array, BackendName
+from multigpu.backend.select import backend_of, to_host
 from multigpu.runtime.cluster import current_workers
 from multigpu.runtime.graph import ClusterSite, GraphPlan
 from multigpu.runtime.immediate import ProcessSite
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.operands import as_operand, is_dask
-from multigpu.runtime.plan import CLIENT, Chunks, Plan, grid
-from multigpu.runtime.regions import Pieces, bring, each_piece, holders_of, spans
+from multigpu.runtime.plan import CLIENT, Chunks, Plan
+from multigpu.runtime.regions import assemble, bring, even_sizes, holders_of, regions_of, shape_of
 from multigpu.runtime.telemetry import Work
 
 _CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**30}
@@ -44,11 +44,9 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
     def build(plan: Plan) -> Array:
         source = plan.source(x)
         target, layout = _target_chunks(x, chunks, plan.backend_name, plan)
-        edges = [spans(sizes) for sizes in target]
         moves, needs = [], Counter[str]()
-        for i, place in enumerate(grid(target)):
-            region = tuple(axis[j] for axis, j in zip(edges, place, strict=True))
-            shape = tuple(span.stop - span.start for span in region)
+        for i, region in enumerate(regions_of(target)):
+            shape = shape_of(region)
             holders = holders_of(source, region)
             worker = layout.owner(i) if layout else plan.workers[i % len(plan.workers)]
             unchanged = target == source.chunks and CLIENT not in holders and is_dask(x)
@@ -65,7 +63,7 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
             pieces = bring(plan, source, region, to=worker, movable=True)
             work = Work(bytes=math.prod(shape) * dtype.itemsize)
             arguments = pieces, shape, dtype, unchanged
-            handles.append(plan.call(_place, *arguments, on=worker, work=work, movable=True))
+            handles.append(plan.call(assemble, *arguments, on=worker, work=work, movable=True))
         return site.array(plan.finish(handles), target, dtype)
 
     return site.run("asarray", build)
@@ -86,25 +84,8 @@ def _target_chunks(
     if not x.size or not x.ndim:
         return tuple((size,) for size in x.shape), None
     rounds = math.ceil(x.nbytes / (_CHUNK_BYTES[backend] * len(plan.workers)))
-    count = min(len(x), rounds * len(plan.workers))
-    first = tuple(len(x) // count + (i < len(x) % count) for i in range(count))
+    first = even_sizes(len(x), rounds * len(plan.workers))
     return (first, *((size,) for size in x.shape[1:])), None
-
-
-def _place(
-    backend: Backend, parcels: list[Pieces], shape: tuple[int, ...], dtype: DType, unchanged: bool
-) -> Array:
-    """One chunk. Only a Dask chunk that is wanted whole may be shared rather than copied."""
-    pieces = list(each_piece(parcels))
-    if len(pieces) == 1:
-        ((_, piece),) = pieces
-        if unchanged or backend_of(piece) is not backend:
-            return backend.asarray(piece.astype(dtype, copy=False))
-    order = "F" if pieces and is_column_major(pieces[0][1]) else "C"
-    chunk = backend.xp.empty(shape, dtype, order)
-    for where, piece in pieces:
-        chunk[where] = backend.asarray(piece.astype(dtype, copy=False))
-    return chunk
 
 
 def to_numpy(x: Any) -> Array:
@@ -121,13 +102,16 @@ def to_numpy(x: Any) -> Array:
         return np.asarray(on_host.compute())
 
     def build(plan: GraphPlan) -> Array:
-        out, edges = np.empty(x.shape, x.dtype), [spans(sizes) for sizes in x.chunks]
-        futures, places = plan.persist(on_host), grid(x.chunks)
+        out, futures, regions = (
+            np.empty(x.shape, x.dtype),
+            plan.persist(on_host),
+            regions_of(x.chunks),
+        )
         step = max(1, 2**28 // max(1, math.prod(x.chunksize) * x.dtype.itemsize))
         for start in range(0, len(futures), step):
             blocks = plan.fetch(futures[start : start + step])
-            for place, block in zip(places[start:], blocks, strict=False):
-                out[tuple(axis[j] for axis, j in zip(edges, place, strict=True))] = block
+            for region, block in zip(regions[start:], blocks, strict=False):
+                out[region] = block
         return out
 
     return ClusterSite(team).run_graph("to_numpy", build)

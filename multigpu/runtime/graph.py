@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -144,6 +144,8 @@ def _node(value: object) -> object:
 @dataclass(frozen=True)
 class ClusterSite:
     team: Workers
+    as_dask: ClassVar[Literal[True]] = True
+    backend: ClassVar[None] = None
 
     def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
         return self.run_graph(operation, build)

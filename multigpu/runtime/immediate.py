@@ -86,9 +86,11 @@ class ProcessSite:
         if not self.as_dask:
             (whole,) = stored
             return whole
+        return dask_array(stored, chunks, self.meta(len(chunks), dtype))
+
+    def meta(self, ndim: int, dtype: DType) -> Array:
         with self.backend.task():
-            meta = self.backend.xp.empty((0,) * len(chunks), dtype)
-        return dask_array(stored, chunks, meta)
+            return self.backend.xp.empty((0,) * ndim, dtype)
 
     def release(self, stored: Sequence[Handle]) -> None:
         """Dropping the handles frees them."""

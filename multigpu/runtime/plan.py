@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from multigpu.backend.protocol import Array, BackendName, DType
+from multigpu.backend.protocol import Array, BackendName
 from multigpu.runtime.telemetry import NO_WORK, Work
 
 Handle: TypeAlias = Any
@@ -74,15 +74,3 @@ class Plan(Protocol):
 
     def fetch(self, stored: Sequence[Handle]) -> list[Any]:
         """Small finished results, for the caller."""
-
-
-class Site(Protocol):
-    """Where work runs, and what kind of array it returns."""
-
-    def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
-        """Call `build` with a new plan, perhaps more than once."""
-
-    def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
-        """The array that has these finished chunks, in C order."""
-
-    def release(self, stored: Sequence[Handle]) -> None: ...

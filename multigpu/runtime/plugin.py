@@ -146,7 +146,7 @@ def run_task(operation: str, work: Work, function: Callable[..., Any], *args: ob
         plugin = plugin_of(get_worker())
     if plugin:
         return plugin.run(operation, work, function, args)
-    backend = backend_of(*args)
+    backend = backend_of(*args, *(array for value in _parcels(args) for array in value.arrays()))
     with backend.task():
         return function(backend, *args)
 

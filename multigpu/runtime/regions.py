@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
 
-from multigpu.backend.protocol import Array, Backend
-from multigpu.backend.select import to_host
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.select import backend_of, is_column_major, to_host
 from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import CLIENT, Handle, Plan, Source
+from multigpu.runtime.plan import CLIENT, Chunks, Handle, Plan, Source
 
 Region = tuple[slice, ...]
 
@@ -32,6 +32,20 @@ def each_piece(parcels: Sequence[Pieces]) -> Iterator[tuple[Region, Array]]:
 
 def spans(sizes: Iterable[int]) -> list[slice]:
     return [slice(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
+
+
+def even_sizes(total: int, most: int) -> tuple[int, ...]:
+    count = min(total, most)
+    return tuple(total // count + (i < total % count) for i in range(count))
+
+
+def regions_of(chunks: Chunks) -> list[Region]:
+    """Of each chunk, in C order."""
+    return list(product(*map(spans, chunks)))
+
+
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in region)
 
 
 def _overlaps(sizes: Sequence[int], wanted: slice) -> Iterator[tuple[int, slice, slice]]:
@@ -84,3 +98,19 @@ def _views(chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
 def _cut(backend: Backend, chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
     # On the device first: from there the pieces reach their worker by IPC rather than by TCP.
     return Pieces([(where, backend.asarray(piece)) for where, piece in _views(chunks, cuts).items])
+
+
+def assemble(
+    backend: Backend, parcels: list[Pieces], shape: tuple[int, ...], dtype: DType, share: bool
+) -> Array:
+    """The region as one array on the device. With `share`, a lone piece is not copied."""
+    pieces = list(each_piece(parcels))
+    if len(pieces) == 1:
+        ((_, piece),) = pieces
+        if share or backend_of(piece) is not backend:
+            return backend.asarray(piece.astype(dtype, copy=False))
+    order = "F" if pieces and is_column_major(pieces[0][1]) else "C"
+    chunk = backend.xp.empty(shape, dtype, order)
+    for where, piece in pieces:
+        chunk[where] = backend.asarray(piece.astype(dtype, copy=False))
+    return chunk

@@ -12,12 +12,13 @@ from multigpu.runtime.immediate import ProcessSite
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.warning import warn
 
+Where = ProcessSite | ClusterSite
+"""A site runs plans, and wraps their results in the kind of array that its callers get."""
+
 _LARGE_BYTES = 2**27
 
 
-def site_of(
-    *operands: Array, factor: ProcessSite | ClusterSite | None = None
-) -> ProcessSite | ClusterSite:
+def site_of(*operands: Array, factor: Where | None = None) -> Where:
     """The site for these operands, and for a factor that lives at `factor`."""
     if isinstance(factor, ClusterSite):
         return factor

@@ -33,7 +33,7 @@ def test_expm_without_tensor_cores(cupy, monkeypatch, dtype, n):
 @pytest.mark.parametrize("n", [7, 64, 1000, 1024, 4096, 50_000])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_dominant_systems_stay_on_the_fast_path(cupy, monkeypatch, dtype, n, axis):
-    monkeypatch.delattr("multigpu.backend.cuda.tridiagonal._solve_pivoting")
+    monkeypatch.delattr("multigpu.backend.cuda.banded._solve_pivoting")
     smooth = np.sin(np.linspace(0, 9, n)) * np.arange(40)[:, None]
     spike = np.eye(40, n, 3)
     for b in (random((40, n), dtype), smooth, spike):
@@ -166,3 +166,18 @@ def test_a_large_numpy_problem_beside_gpu_workers_warns_once(recwarn):
         for _ in range(2):
             mg.solve_tridiagonal(1, 4, 1, np.ones((2**14, 2**10)))
     assert sum("mg.asarray" in str(warning.message) for warning in recwarn) == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_fused_paths_need_no_more_memory_than_their_result(cupy, axis):
+    field, pool = cupy.ones((128, 128, 128)), cupy.cuda.MemoryPool()
+    for call in (
+        lambda: mg.solve_tridiagonal(1, 4, 1, field, axis=axis),
+        lambda: mg.solve_tridiagonal(1, cupy.full(128, 4.0), 1, field, axis=axis, periodic=True),
+        lambda: mg.solve_pentadiagonal(1, 1, 6, 1, 1, field, axis=axis),
+        lambda: mg.expm(field.reshape(-1, 16, 16)),
+    ):
+        with cupy.cuda.using_allocator(pool.malloc):
+            call()
+        assert field.nbytes <= pool.total_bytes() < 1.05 * field.nbytes
+        pool.free_all_blocks()

@@ -1,35 +1,11 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import multigpu as mg
-from tests.support import eps, random, wide
+from tests.batched.bands import backward_error, solve, systems
+from tests.support import eps, random
 
-
-def solve(place, *operands, chunks="auto", **options):
-    placed = (x if np.isscalar(x) else place.put(np.asarray(x), chunks) for x in operands)
-    return mg.to_numpy(mg.solve_tridiagonal(*placed, **options))
-
-
-def backward_error(dl, d, du, b, x, axis=-1, periodic=False):
-    """The worst over a batch whose operands all broadcast."""
-    dl, d, du, b, x = (
-        np.moveaxis(v, axis, -1).copy() for v in np.broadcast_arrays(*map(wide, (dl, d, du, b, x)))
-    )
-    if not periodic:
-        dl[..., 0] = du[..., -1] = 0
-    residual = dl * np.roll(x, 1, -1) + d * x + du * np.roll(x, -1, -1) - b
-    scale = (abs(dl) + abs(d) + abs(du)).max(-1) * abs(x).max(-1) + abs(b).max(-1)
-    return (abs(residual).max(-1) / scale).max()
-
-
-def systems(shape, dtype=np.float64, dominant=True):
-    dl, d, du, b = (random(shape, dtype, seed) for seed in range(4))
-    return dl, (d + 10 * dominant).astype(dtype), du, b
-
-
-LENGTHS = [1, 2, 3, 4, 5, 16, 31, 64, 100, 256, 1023, 1024, 1025, 2048, 4096, 4099, 40_000]
+LENGTHS = [1, 2, 3, 4, 5, 16, 31, 64, 81, 100, 256, 513, 1023, 1024, 1025, 2048, 4096, 4099, 40_000]
 
 
 @pytest.mark.parametrize("n", LENGTHS)
@@ -41,7 +17,9 @@ def test_every_length_along_either_axis(here, dtype, n, dominant):
         for periodic in (False, True):
             x = solve(here, *operands, axis=axis, periodic=periodic)
             assert x.dtype == dtype
-            assert backward_error(*operands, x, axis, periodic) < (16 + n**0.5) * eps(dtype)
+            assert backward_error(*operands, x, axis=axis, periodic=periodic) < (16 + n**0.5) * eps(
+                dtype
+            )
 
 
 def test_the_smallest_sizes(place):
@@ -78,55 +56,12 @@ def test_badly_scaled_rows_are_neither_singular_nor_inaccurate(here):
     assert backward_error(dl, d, du, b, x) < 16 * eps(float)
 
 
-@pytest.mark.parametrize("chunks", [(2, 3, 4), (1, 7, 2), (5, 1, 9)])
-@pytest.mark.parametrize("axis", [0, 1, -1])
-def test_chunks_may_cut_the_systems(lazy, chunks, axis):
-    operands = systems((5, 7, 9), dominant=False)
-    x = solve(lazy, *operands, axis=axis, chunks=chunks)
-    assert backward_error(*operands, x, axis) < 16 * eps(float)
-
-
 def test_numpy_coefficients_join_a_placed_field(place):
     dl, d, du, _ = systems(7)
     b = random((5, 7, 3))
     x = mg.solve_tridiagonal(dl[1:], d, du[:-1], place.put(b, (2, 3, 3)), axis=1)
     dl, d, du = (v[:, None] for v in (dl, d, du))
     assert backward_error(dl, d, du, b, x, axis=1) < 16 * eps(float)
-
-
-@st.composite
-def layouts(draw):
-    shape = draw(st.lists(st.integers(1, 5), min_size=1, max_size=6))
-    axis = draw(st.integers(-len(shape), len(shape) - 1))
-    shape[axis] = draw(st.sampled_from([1, 2, 3, 8, 16, 21]))
-    forms = []
-    for name in ("dl", "d", "du", "b"):
-        own = [size if draw(st.booleans()) else 1 for size in shape]
-        own[axis] = shape[axis]
-        order = draw(st.permutations(range(len(shape))))
-        steps = [draw(st.sampled_from([1, 1, -1, 2])) for _ in shape]
-        forms.append((own, order, steps, name in ("dl", "du") and draw(st.booleans())))
-    return axis, forms, draw(st.booleans()), draw(st.booleans())
-
-
-@settings(max_examples=150)
-@given(layouts())
-def test_any_strides_axis_and_broadcasting(here, layout):
-    axis, forms, periodic, dominant = layout
-    full, placed = [], []
-    for i, (shape, order, steps, short) in enumerate(forms):
-        stored = (
-            random([shape[k] * abs(steps[k]) for k in order], seed=i) + 10 * (i == 1) * dominant
-        )
-        view = here.put(stored).transpose(*np.argsort(order).tolist())
-        view = view[tuple(slice(None, None, step) for step in steps)]
-        full.append(mg.to_numpy(view))
-        if short and not periodic:
-            view = view[(slice(None),) * (axis % len(shape)) + (np.s_[:-1] if i else np.s_[1:],)]
-        placed.append(view)
-    x = mg.solve_tridiagonal(*placed, axis=axis, periodic=periodic)
-    assert x.shape == np.broadcast_shapes(*(v.shape for v in full))
-    assert backward_error(*full, x, axis, periodic) < 16 * eps(float)
 
 
 @pytest.mark.parametrize("n", [6, 64, 5000])
@@ -198,3 +133,22 @@ def test_python_scalars_do_not_promote(place):
 def test_bad_input(operands, options, message):
     with pytest.raises(ValueError, match=message):
         mg.solve_tridiagonal(*operands, **options)
+
+
+@pytest.mark.parametrize("n", [1, 2, 16, 37, 512, 700, 3000, 9000])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_one_matrix_for_many_right_hand_sides(here, monkeypatch, dtype, n, axis):
+    if here.on_gpu:
+        monkeypatch.setattr("multigpu.backend.cuda.banded.SHARED_FROM", 2)
+    b = random((19, n) if axis else (n, 19), dtype)
+    spoiled = b.copy()
+    np.moveaxis(spoiled, axis, 1)[7, -1] = np.inf
+    second_difference = [np.full(n, value, dtype) for value in (-1, 2, -1)]
+    for diagonals in (systems(n, dtype)[:3], systems(n, dtype, False)[:3], second_difference):
+        x = solve(here, *diagonals, spoiled, axis=axis)
+        x, good = np.moveaxis(x, axis, 1), np.arange(19) != 7
+        assert np.isnan(x[7]).all()
+        error = backward_error(*diagonals, np.moveaxis(b, axis, 1)[good], x[good])
+        assert error < (16 + n**0.5) * eps(dtype)
+    with pytest.raises(mg.SingularMatrixError):
+        solve(here, 0, 0, 1, b, axis=axis)

@@ -13,7 +13,7 @@ from types import ModuleType
 import numpy as np
 import psutil
 
-from multigpu.backend.cpu import blas, expm, lapack, matrices, tridiagonal
+from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, stacks
 from multigpu.backend.protocol import Array, BackendName, Mark, Memory, Timer
 from multigpu.errors import OutOfMemoryError
 
@@ -39,8 +39,11 @@ class CpuBackend:
     swap_rows = staticmethod(lapack.swap_rows)
     pivots = staticmethod(lapack.pivots)
     swaps = staticmethod(lapack.swaps)
+    potrf_stack = staticmethod(stacks.potrf)
+    getrf_stack = staticmethod(stacks.getrf)
+    trsm_stack = staticmethod(stacks.trsm)
     expm = staticmethod(expm.expm)
-    solve_tridiagonal = staticmethod(tridiagonal.solve_tridiagonal)
+    solve_banded = staticmethod(banded.solve_banded)
 
     def describe(self) -> dict[str, str]:
         return {"name": f"CPU ({platform.machine()})", "id": socket.gethostname()}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import cupy
 import numpy as np
 
-from multigpu.backend.cuda import blas, expm, lapack, matrices, tridiagonal
+from multigpu.backend.cuda import banded, blas, expm, lapack, matrices, stacks, staging
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.streams import EventTimer, Lanes
 from multigpu.backend.protocol import Array, BackendName, Memory, Timer, Trans
@@ -39,7 +39,7 @@ class CudaBackend:
     swap_rows = staticmethod(lapack.swap_rows)
     pivots = staticmethod(lapack.pivots)
     swaps = staticmethod(lapack.swaps)
-    solve_tridiagonal = staticmethod(tridiagonal.solve_tridiagonal)
+    solve_banded = staticmethod(banded.solve_banded)
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -95,7 +95,7 @@ class CudaBackend:
             return x
         with cupy.cuda.Device(self.device):
             if isinstance(x, np.ndarray | np.generic):
-                return cupy.asarray(np.asarray(x, x.dtype.newbyteorder("=")))
+                return staging.upload(x)
             # DLPack cannot carry the flags by which PyTorch defers a conjugation or a negation.
             for resolve in ("resolve_conj", "resolve_neg"):
                 x = getattr(x, resolve)() if hasattr(x, resolve) else x
@@ -150,8 +150,16 @@ class CudaBackend:
     def getrf(self, a: Array) -> tuple[Array, int | None]:
         return lapack.getrf(self._lanes.handle("solver"), a)
 
-    def expm(self, a: Array) -> Array:
-        def product(x: Array, y: Array) -> Array:
-            return blas.product(self._lanes.handle("blas"), x, y)
+    def potrf_stack(self, a: Array) -> Array:
+        return stacks.potrf(self._lanes.handle, a)
 
-        return expm.expm(a, product, tensor=self.tensor)
+    def getrf_stack(self, a: Array) -> Array:
+        return stacks.getrf(self._lanes.handle, a)
+
+    def trsm_stack(
+        self, a: Array, b: Array, *, lower: bool, trans: Trans = "N", unit: bool = False
+    ) -> None:
+        stacks.trsm(self._lanes.handle, a, b, lower, trans, unit)
+
+    def expm(self, a: Array) -> Array:
+        return expm.expm(a, self._lanes.handle, tensor=self.tensor)

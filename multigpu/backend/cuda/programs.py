@@ -7,17 +7,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from enum import Enum
 from functools import cache
 from importlib.resources import files
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
+from multigpu.backend import taylor
 from multigpu.backend.protocol import DType
-from multigpu.backend.taylor import polynomial
 
 DTYPES = tuple(np.dtype(char) for char in "fdFD")
 OPTIONS = ("--std=c++17",)
+
+
+class Access(Enum):
+    """How a thread's rows reach its registers: see kernels/runs.cuh."""
+
+    STRIDED, PACKETS, STAGED = range(3)
 
 
 class Program(NamedTuple):
@@ -48,15 +56,26 @@ def matrices(dtype: DType) -> Program:
     return Program("matrices.cu", dtype)
 
 
+def expm_steps(dtype: DType) -> Program:
+    return Program("expm_steps.cu", dtype)
+
+
 @cache
 def expm(n: int, dtype: DType, *, tensor: bool) -> tuple[Program, int] | None:
     """The fused kernel for n x n matrices and how many a block takes, or None if they are too big.
 
     `tensor` says whether the device has FP64 tensor cores.
     """
-    degree, radius = polynomial(dtype)
+    degree, radius = taylor.polynomial(dtype)
+    method = {
+        "DEGREE": degree,
+        "RADIUS": radius,
+        "WATCHED_ENTRY": taylor.WATCHED_ENTRY,
+        "WATCHED_SQUARINGS": taylor.WATCHED_SQUARINGS,
+        "MOST_CANCELLATION": taylor.MOST_CANCELLATION,
+    }
     if n <= 4 and n * n * dtype.itemsize <= 128:
-        program = _program("expm_thread.cu", dtype, N=n, THREADS=64, DEGREE=degree, RADIUS=radius)
+        program = _program("expm_thread.cu", dtype, N=n, THREADS=64, **method)
         return program, 64
     if n > (64 if tensor and dtype.kind == "f" else 32):
         return None
@@ -68,39 +87,73 @@ def expm(n: int, dtype: DType, *, tensor: bool) -> tuple[Program, int] | None:
         TILES=tiles,
         THREADS=32 * tiles * per_block,
         TENSOR=int(tensor),
-        DEGREE=degree,
-        RADIUS=radius,
+        **method,
     )
     return program, per_block
 
 
-@cache
-def tridiagonal(dtype: DType) -> tuple[Program, ...]:
-    """The one-pass kernels, from the smallest capacity (ROWS * THREADS unknowns) to the largest."""
-    shapes = {
-        4: [(4, 256, 4), (8, 512, 1)],
-        8: [(4, 256, 3), (8, 512, 1)],
-        16: [(4, 256, 2), (8, 256, 1)],
-    }[dtype.itemsize]
-    return tuple(
-        _program("tridiagonal.cu", dtype, ROWS=rows, THREADS=threads, BLOCKS_PER_SM=blocks)
-        for rows, threads, blocks in shapes
+def block_side(reach: int) -> int:
+    """With `reach` diagonals on each side, the order of the blocks that make it tridiagonal."""
+    return 1 if reach == 1 else 2
+
+
+def banded_shapes(dtype: DType, reach: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The block rows that a thread may take, and the threads that a block may have.
+
+    Registers limit the first, and 48 KB of shared memory the second.
+    """
+    if reach == 1:
+        return ((3, 4), (128, 256)) if dtype.itemsize == 16 else ((5, 6, 8), (128, 256, 512))
+    return {4: ((3, 4), (128, 256)), 8: ((3, 4), (128,)), 16: ((2,), (64,))}[dtype.itemsize]
+
+
+def banded(dtype: DType, reach: int, rows: int, threads: int, access: Access) -> Program:
+    # A thread keeps its rows, and nearly as much again in eliminated form.
+    registers = 44 + rows * dtype.itemsize * (7 if reach == 1 else 24) // 4
+    shape = {"ROWS": rows, "THREADS": threads, "BLOCKS_PER_SM": _resident(threads, registers)}
+    return _program("banded.cu", dtype, REACH=reach, ACCESS=access.value, **shape)
+
+
+def _resident(threads: int, registers: int) -> int:
+    return max(1, min(2**16 // registers, 1024) // threads)
+
+
+def banded_long(dtype: DType, reach: int, access: Access) -> Program:
+    rows = banded_shapes(dtype, reach)[0][-1]
+    return _program(
+        "banded_long.cu", dtype, REACH=reach, ROWS=rows, THREADS=128, ACCESS=access.value
     )
 
 
-@cache
-def tridiagonal_long(dtype: DType) -> Program:
-    return _program("tridiagonal_long.cu", dtype, ROWS=8, THREADS=128)
+def shared_shapes(dtype: DType) -> tuple[int, tuple[int, ...]]:
+    """As `banded_shapes`, for systems that share their matrix."""
+    return (8 if dtype.itemsize == 16 else 16), (128, 256, 512)
 
 
-def banded_pivoting(dtype: DType, *, periodic: bool) -> Program:
-    return _program("banded_pivoting.cu", dtype, PERIODIC=int(periodic))
+def tridiagonal_shared(dtype: DType, threads: int, access: Access) -> Program:
+    rows = shared_shapes(dtype)[0]
+    blocks = _resident(threads, 32 + rows * dtype.itemsize // 2)
+    shape = {"ROWS": rows, "THREADS": threads, "BLOCKS_PER_SM": blocks}
+    return _program("tridiagonal_shared.cu", dtype, REACH=1, ACCESS=access.value, **shape)
+
+
+def banded_pivoting(dtype: DType, reach: int, periodic: bool) -> Program:
+    return _program("banded_pivoting.cu", dtype, REACH=reach, PERIODIC=int(periodic))
 
 
 def every_program(*, tensor: bool) -> Iterator[Program]:
     for dtype in DTYPES:
-        yield matrices(dtype)
+        yield from (matrices(dtype), expm_steps(dtype))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}
-        yield from tridiagonal(dtype)
-        yield tridiagonal_long(dtype)
-        yield from (banded_pivoting(dtype, periodic=periodic) for periodic in (False, True))
+        for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3
+            lengths, blocks = banded_shapes(dtype, reach)
+            for rows, threads, access in product(lengths, blocks, Access):
+                if access != Access.PACKETS or rows == lengths[-1]:
+                    yield banded(dtype, reach, rows, threads, access)
+            yield from (banded_long(dtype, reach, a) for a in (Access.STRIDED, Access.PACKETS))
+        blocks = shared_shapes(dtype)[1]
+        for threads, access in product(blocks, Access):
+            if access != Access.STAGED or threads == blocks[0]:
+                yield tridiagonal_shared(dtype, threads, access)
+        for reach, periodic in product((1, 2), (False, True)):
+            yield banded_pivoting(dtype, reach, periodic)

@@ -1,18 +1,18 @@
 // The careful path: Gaussian elimination with scaled partial pivoting, a thread for each system.
-// The twin of cpu/tridiagonal.py. U and the right-hand side go through `scratch`, interleaved by
+// The twin of cpu/banded.py. U and the right-hand side go through `scratch`, interleaved by
 // thread so that the traffic is coalesced.
 //
-// A periodic system is taken in the order 0, n-1, 1, n-2, ..., in which it is pentadiagonal.
+// A periodic system is taken in the order 0, n-1, 1, n-2, ..., which doubles its band and
+// leaves no corners.
 #include "systems.cuh"
 
-constexpr int HALF = PERIODIC ? 2 : 1, WIDTH = 2 * HALF + 1;
+constexpr int HALF = PERIODIC ? 2 * REACH : REACH, WIDTH = 2 * HALF + 1;
 
 struct BandRow {
   Scalar at[WIDTH], b;
 
   __device__ void shift_left() {
-#pragma unroll
-    for (int j = 0; j < WIDTH; ++j) at[j] = j + 1 < WIDTH ? at[j + 1] : Scalar(0);
+    UNROLLED(j, WIDTH) at[j] = j + 1 < WIDTH ? at[j + 1] : Scalar(0);
   }
 };
 
@@ -27,28 +27,29 @@ __device__ inline Index place_of(Index row, Index n) {
 __device__ inline BandRow fetch(const System& system, Index place, bool& finite) {
   const Index n = system.all.n;
   BandRow out;
-#pragma unroll
-  for (int j = 0; j < WIDTH; ++j) out.at[j] = Scalar(0);
+  UNROLLED(j, WIDTH) out.at[j] = Scalar(0);
   out.b = Scalar(0);
   if (place >= n) return out;
 
   const Index i = row_at(place, n);
-  const Row row = system.row(i);
-  finite &= is_finite(row.a) && is_finite(row.d) && is_finite(row.c) && is_finite(row.b);
-  const int before = PERIODIC ? place_of(i > 0 ? i - 1 : n - 1, n) - place : -1;
-  const int after = PERIODIC ? place_of(i < n - 1 ? i + 1 : 0, n) - place : 1;
-  Real largest = SMALLEST_NORMAL;
-#pragma unroll
-  for (int j = 0; j < WIDTH; ++j) {
-    if (j == HALF + before) out.at[j] = out.at[j] + row.a;
-    if (j == HALF) out.at[j] = out.at[j] + row.d;
-    if (j == HALF + after) out.at[j] = out.at[j] + row.c;
-    largest = fmax(largest, modulus(out.at[j]));
+  UNROLLED(k, DIAGONALS) {
+    Index column = i + k - REACH;
+    if (column < 0 || column >= n) {
+      if (!PERIODIC) continue;
+      column = (column + REACH * n) % n;
+    }
+    const Scalar entry = system.at(k, i);
+    finite &= is_finite(entry);
+    const int where = PERIODIC ? HALF + place_of(column, n) - place : k;
+    UNROLLED(j, WIDTH) if (j == where) out.at[j] = out.at[j] + entry;
   }
+  out.b = system.at(RIGHT_SIDE, i);
+  finite &= is_finite(out.b);
+  Real largest = SMALLEST_NORMAL;
+  UNROLLED(j, WIDTH) largest = fmax(largest, modulus(out.at[j]));
   const Real scale = fmax(scalbn(Real(0.5), -ilogb(fmin(largest, 1 / SMALLEST_NORMAL))), SMALLEST_NORMAL);
-#pragma unroll
-  for (int j = 0; j < WIDTH; ++j) out.at[j] = out.at[j] * scale;
-  out.b = row.b * scale;
+  UNROLLED(j, WIDTH) out.at[j] = out.at[j] * scale;
+  out.b = out.b * scale;
   return out;
 }
 
@@ -72,8 +73,7 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
   for (Index i = -HALF; i < n; ++i) {
     window[HALF] = ahead;
     ahead = fetch(system, i + HALF + 1, finite);
-#pragma unroll
-    for (int j = 0; j < WIDTH; ++j)
+    UNROLLED(j, WIDTH)
       column_size[j] = fmax(j + 1 < WIDTH ? column_size[j + 1] : Real(0), modulus(window[HALF].at[j]));
 
     if (i >= 0) {
@@ -99,8 +99,7 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
         window[r].b = multiply_add(factor, window[0].b, window[r].b);
       }
     }
-#pragma unroll
-    for (int r = 0; r < HALF; ++r) {
+    UNROLLED(r, HALF) {
       window[r] = window[r + 1];
       window[r].shift_left();
     }
@@ -117,6 +116,6 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
       sum = multiply_add(-saved(i, j), later.at[j], sum);
     }
     later.at[0] = sum * saved(i, 0);
-    system.unknown(row_at(i, n)) = finite && singular < 0 ? later.at[0] : Scalar(not_a_number());
+    system.at(SOLUTION, row_at(i, n)) = finite && singular < 0 ? later.at[0] : Scalar(not_a_number());
   }
 }

@@ -1,19 +1,15 @@
-// The exponential of one matrix held in registers: the twin of backend/taylor.py, which explains
-// the method. DEGREE and RADIUS describe the polynomial.
+// The exponential of one matrix held in registers: the twin of cpu/expm.py. taylor.py explains
+// the method; the macros carry its constants.
 //
 // A `Team` is the threads that hold one matrix. Each has a `Part` of it, of COUNT elements in ROWS
 // rows, and offers:
 //   row_of(e), on_diagonal(e)   which of the thread's rows holds element e; whether e is diagonal
+//   is_inside(e, n)             whether e is in the matrix, rather than its padding
 //   publish(y), times(x)        x y, for the y published last
 //   reduce(value, combine)      over the team
-//   any_in_row(flag)            over the threads that share a row
+//   mirror(e)                   the entry of that y across the diagonal from element e
+//   any(flag), any_in_row(flag) over the team, and over the threads that share a row
 #include "scalar.cuh"
-
-__device__ constexpr double inverse_factorial(int k) {
-  double factorial = 1;
-  for (int i = 2; i <= k; ++i) factorial *= i;
-  return 1 / factorial;
-}
 
 // 2^-times, for a result that is a normal number.
 __device__ inline double halved(double, int times) {
@@ -27,10 +23,27 @@ __device__ inline int halvings_for(double norm8) {
   return max(((__double2hiint(norm8 * scale) >> 20) - 1023 + 16) >> 3, 0);
 }
 
-#define EACH(e) _Pragma("unroll") for (int e = 0; e < Team::COUNT; ++e)
+#define EACH(e) UNROLLED(e, Team::COUNT)
 
+// taylor.is_unstable, a squaring at a time.
+template <class R>
+struct Cancellation {
+  R previous = -1, total = 1;
+
+  __device__ void observe(R size, int n) {
+    const R loss = (previous < 0 ? size : previous * (previous / size)) / (4 * n);
+    if (isfinite(loss) && loss > 1) total *= loss;
+    previous = size;
+  }
+  // Single precision that is worked on in double has many digits to spare.
+  __device__ bool is_unstable() const {
+    return total > R(MOST_CANCELLATION * MOST_CANCELLATION) * R(sizeof(R) > sizeof(Real) ? 1e12 : 1);
+  }
+};
+
+// Sets `unstable` if the result must be computed again.
 template <class Team>
-__device__ typename Team::Part exponential(Team& team, typename Team::Part a) {
+__device__ typename Team::Part exponential(Team& team, typename Team::Part a, int n, bool& unstable) {
   using Part = typename Team::Part;
   using R = typename Team::Work;
   using T = ScalarOver<R>;
@@ -64,6 +77,9 @@ __device__ typename Team::Part exponential(Team& team, typename Team::Part a) {
 
   const int halvings = halvings_for(norm8);
   squarings += halvings;
+  bool watched = squarings >= WATCHED_SQUARINGS;
+  EACH(e) watched |= magnitude(a.at[e]) > WATCHED_ENTRY;
+  watched = team.any(watched);
   const R s1 = halved(R(), halvings), s2 = s1 * s1, s3 = s2 * s1, s4 = s2 * s2;
   EACH(e) a4.at[e] = a4.at[e] * s4;
   team.publish(a4);
@@ -84,14 +100,20 @@ __device__ typename Team::Part exponential(Team& team, typename Team::Part a) {
 
   // E = F + H, where H is diagonal, and holds a row's 1 until that entry is far from it.
   R held[Team::ROWS];
-#pragma unroll
-  for (int r = 0; r < Team::ROWS; ++r) held[r] = 1;
+  UNROLLED(r, Team::ROWS) held[r] = 1;
+  Cancellation<R> cancellation;
   for (;; --squarings) {
     Part whole;
     EACH(e) whole.at[e] = team.on_diagonal(e) ? f.at[e] + T(held[Team::row_of(e)]) : f.at[e];
+    if (squarings > 0 || watched) team.publish(whole);
+    if (watched) {
+      R size = 0;
+      EACH(e) if (team.is_inside(e, n)) size += modulus(whole.at[e] * team.mirror(e));
+      cancellation.observe(team.reduce(size, Sum()), n);
+      unstable = cancellation.is_unstable();
+    }
     if (squarings == 0) return whole;
-#pragma unroll
-    for (int r = 0; r < Team::ROWS; ++r) {
+    UNROLLED(r, Team::ROWS) {
       bool far = false;
       EACH(e) if (Team::row_of(e) == r && team.on_diagonal(e) && magnitude(f.at[e]) > R(0.5)) {
         far = true;
@@ -100,7 +122,6 @@ __device__ typename Team::Part exponential(Team& team, typename Team::Part a) {
       if (team.any_in_row(far)) held[r] = 0;
     }
     // E^2 - H = F E + H F
-    team.publish(whole);
     const Part product = team.times(f);
     EACH(e) f.at[e] = product.at[e] + f.at[e] * held[Team::row_of(e)];
   }

@@ -51,6 +51,11 @@ struct Strips {
   __device__ int column(int e) const { return 8 * (e / 2) + 2 * t + e % 2; }
   __device__ static constexpr int row_of(int) { return 0; }
   __device__ bool on_diagonal(int e) const { return row() == column(e); }
+  __device__ bool is_inside(int e, int n) const { return row() < n && column(e) < n; }
+  __device__ WorkScalar mirror(int e) const { return shared.y[column(e)][row()]; }
+  __device__ bool any(bool flag) const {
+    return TILES == 1 ? __ballot_sync(WHOLE_WARP, flag) : __syncthreads_or(flag);
+  }
   __device__ bool any_in_row(bool flag) const {
     return __ballot_sync(WHOLE_WARP, flag) >> 4 * g & 0xf;
   }
@@ -72,30 +77,24 @@ struct Strips {
 
   __device__ void publish(const Part& y) const {
     barrier();
-#pragma unroll
-    for (int e = 0; e < COUNT; ++e) shared.y[row()][column(e)] = y.at[e];
+    UNROLLED(e, COUNT) shared.y[row()][column(e)] = y.at[e];
     barrier();
   }
 
   __device__ Part times(const Part& x) const {
     Part z;
-#pragma unroll
-    for (int e = 0; e < COUNT; ++e) z.at[e] = WorkScalar(0);
+    UNROLLED(e, COUNT) z.at[e] = WorkScalar(0);
 #if TENSOR
-#pragma unroll
-    for (int k = 0; k < COUNT; ++k)
-#pragma unroll
-      for (int j = 0; j < TILES; ++j)
+    UNROLLED(k, COUNT)
+      UNROLLED(j, TILES)
         mma(z.at[2 * j], z.at[2 * j + 1], x.at[k], shared.y[column(k)][8 * j + g]);
 #else
 #pragma unroll 1
     for (int holder = 0; holder < 4; ++holder)
-#pragma unroll
-      for (int k = 0; k < COUNT; ++k) {
+      UNROLLED(k, COUNT) {
         const WorkScalar left = from_lane(x.at[k], 4 * g + holder);
         const WorkScalar* right = shared.y[8 * (k / 2) + 2 * holder + k % 2];
-#pragma unroll
-        for (int e = 0; e < COUNT; ++e) z.at[e] = multiply_add(left, right[column(e)], z.at[e]);
+        UNROLLED(e, COUNT) z.at[e] = multiply_add(left, right[column(e)], z.at[e]);
       }
 #endif
     return z;
@@ -103,7 +102,8 @@ struct Strips {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    expm(const Scalar* __restrict__ a, Scalar* __restrict__ out, Index count, Index order) {
+    expm(const Scalar* __restrict__ a, Scalar* __restrict__ out, Index count, Index order,
+         unsigned char* flags) {
   __shared__ Strips::Shared shared[TEAMS];
   const int n = order, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Index matrix = Index(blockIdx.x) * TEAMS + warp / TILES;
@@ -111,13 +111,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   Strips team = {shared[warp / TILES], warp % TILES, lane / 4, lane % 4};
   const Index row = (matrix * n + team.row()) * n;
-  const auto inside = [&](int e) { return team.row() < n && team.column(e) < n; };
+  const auto inside = [&](int e) { return team.is_inside(e, n); };
 
   Strips::Part part;
-#pragma unroll
-  for (int e = 0; e < Strips::COUNT; ++e)
+  UNROLLED(e, Strips::COUNT)
     part.at[e] = WorkScalar(inside(e) ? a[row + team.column(e)] : Scalar(0));
-  part = exponential(team, part);
+  bool unstable = false;
+  part = exponential(team, part, n, unstable);
+  if (unstable && team.row() == 0 && team.t == 0) flags[matrix] = flags[count] = 1;
 
   // Rows of even length start on a pair's boundary, since `out` is freshly allocated.
 #pragma unroll

@@ -18,8 +18,7 @@ extern "C" __global__ void __launch_bounds__(TILE* WARPS)
 
   for (int t = 0; t < TILES_PER_BLOCK; ++t) {
     const Index top = (Index(blockIdx.x % down) * TILES_PER_BLOCK + t) * TILE;
-#pragma unroll
-    for (int k = 0; k < TILE / WARPS; ++k) {
+    UNROLLED(k, TILE / WARPS) {
       const int slow = threadIdx.y + k * WARPS;
       const int r = row_major ? slow : threadIdx.x, c = row_major ? threadIdx.x : slow;
       const Index i = top + r, j = left + c;
@@ -27,8 +26,7 @@ extern "C" __global__ void __launch_bounds__(TILE* WARPS)
       tile[c][r] = wanted ? a[i * row_stride + j * column_stride] : Scalar(0);
     }
     __syncthreads();
-#pragma unroll
-    for (int k = 0; k < TILE / WARPS; ++k) {
+    UNROLLED(k, TILE / WARPS) {
       const int c = threadIdx.y + k * WARPS;
       const Index i = top + threadIdx.x, j = left + c;
       const Scalar value = tile[c][threadIdx.x];
@@ -39,8 +37,7 @@ extern "C" __global__ void __launch_bounds__(TILE* WARPS)
   }
 
   if (!sums) return;
-#pragma unroll
-  for (int k = 0; k < TILE / WARPS; ++k) {
+  UNROLLED(k, TILE / WARPS) {
     const Index j = left + threadIdx.y + k * WARPS;
     const double total = across_warp(sum[k], Sum());
     if (threadIdx.x == 0 && j < columns && total != 0) atomicAdd(sums + j, total);
@@ -86,8 +83,7 @@ extern "C" __global__ void __launch_bounds__(SWAP_THREADS)
     const int first = (undo ? runs - 1 - r : r) * RUN;
     Scalar value[2 * SWAPS_PER_THREAD];
     int target[2 * SWAPS_PER_THREAD];
-#pragma unroll
-    for (int k = 0; k < SWAPS_PER_THREAD; ++k) {
+    UNROLLED(k, SWAPS_PER_THREAD) {
       const int i = first + k * SWAP_THREADS + threadIdx.x;
       const Swap swap = i < count ? swaps[i] : Swap{i, i, i};
       const auto fetch = [&](int slot, int to, int from, bool wanted) {
@@ -99,9 +95,22 @@ extern "C" __global__ void __launch_bounds__(SWAP_THREADS)
       fetch(2 * k + 1, swap.pivot, swap.pivot_source, swap.pivot >= min(first + RUN, int(count)));
     }
     __syncthreads();
-#pragma unroll
-    for (int k = 0; k < 2 * SWAPS_PER_THREAD; ++k)
+    UNROLLED(k, 2 * SWAPS_PER_THREAD)
       if (target[k] >= 0) column[target[k]] = value[k];
     __syncthreads();
+  }
+}
+
+// For each of `count` matrices, where its rows come from after `swaps` pivots that count from 1.
+extern "C" __global__ void row_orders(const int* __restrict__ pivots, Index count, Index rows,
+                                      Index swaps, Index* orders) {
+  const Index matrix = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (matrix >= count) return;
+  Index* order = orders + matrix * rows;
+  for (Index i = 0; i < rows; ++i) order[i] = i;
+  for (Index i = 0; i < swaps; ++i) {
+    const Index other = pivots[matrix * swaps + i] - 1, moved = order[other];
+    order[other] = order[i];
+    order[i] = moved;
   }
 }

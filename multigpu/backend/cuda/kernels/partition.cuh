@@ -1,152 +1,134 @@
-// One thread's share of a tridiagonal system: up to ROWS neighbouring rows, eliminated without
-// pivoting down to one equation between the last unknowns of neighbouring partitions.
+// One thread's share of a system: up to ROWS neighbouring block rows, eliminated without pivoting
+// down to one equation between the last unknowns of neighbouring partitions.
 //
-// Partitions always form a ring. In a system that is not periodic, the links that close it are zero.
-#include "systems.cuh"
+// Partitions always form a ring. If the system is not periodic, the links that close it are zero.
+#include "blocks.cuh"
+#include "runs.cuh"
 
-// A solution is accepted if each row's residual is below this, relative to the row and the solution.
-constexpr Real RESIDUAL_LIMIT = 8 * EPSILON;
-// Or below this, where a solution decays until it underflows.
+// A solution is accepted if each residual is below this, relative to its row and to the solution,
+constexpr Real RESIDUAL_LIMIT = 8 * SIDE * EPSILON;
+// or below this, where the solution decays until it underflows.
 constexpr Real UNDERFLOW_LIMIT = 16 * SMALLEST_NORMAL;
 
-// x + left * (the unknown before) + right * (the unknown after) = value
-struct Link {
-  Scalar left, right, value;
-
-  __device__ Scalar solve(Scalar before, Scalar after) const {
-    return multiply_add(-left, before, multiply_add(-right, after, value));
-  }
-};
-
-// Divides by pivots, and remembers whether one of them was mostly rounding error.
-struct Pivots {
-  Real floor;
-  bool doubtful = false;
-
-  __device__ Link normalize(const Row& row, Real original_diagonal) {
-    doubtful |= !(magnitude(row.d) > floor * original_diagonal);
-    const Scalar inverse = reciprocal(row.d);
-    return {row.a * inverse, row.c * inverse, row.b * inverse};
-  }
-};
-
-// Removes both neighbours from a row, each given in terms of its own outer neighbour and the row's.
-__device__ inline Row substitute(const Row& row, const Link& before, const Link& after) {
-  return {-(row.a * before.left),
-          multiply_add(-row.a, before.right, multiply_add(-row.c, after.left, row.d)),
-          -(row.c * after.right),
-          multiply_add(-row.a, before.value, multiply_add(-row.c, after.value, row.b))};
-}
-
 struct Partition {
-  static constexpr int LAST = ROWS - 1;
-  Index start;  // the row in slot 0, were there one
-  int unused;   // leading slots that only pass on the unknown before the partition
+  static constexpr int LAST = ROWS - 1, SLOTS = ROWS * SIDE;
+  typedef Vector Unknowns[ROWS];
+
+  Run<SLOTS> run;  // its leading unused rows only pass on the unknown before the partition
   Row row[ROWS];
   Link link[LAST];
+  bool doubtful = false;
 
-  // Partition p of `parts`, which differ in length by a row at most.
-  __device__ Partition(Index p, Index quotient, Index remainder) {
-    unused = ROWS - quotient - (p < remainder);
-    start = p * quotient + min(p, remainder) - unused;
+  // Partitions differ in length by a row at most.
+  __device__ static Run<SLOTS> place(const Systems& systems, const Tiling& tiling, Index flat,
+                                     Index p, Scalar* stages) {
+    const int unused = ROWS - int(tiling.quotient) - (p < tiling.remainder);
+    const Index start = p * tiling.quotient + min(p, tiling.remainder) - unused;
+    return {systems, flat, start * SIDE, unused * SIDE, stages};
   }
+  __device__ bool uses(int i) const { return i * SIDE >= run.first; }
 
   __device__ void load(const System& system) {
-    if (system.all.packets) return load_packets(system);
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i)
-      row[i] = i >= unused ? system.row(start + i) : Row{Scalar(-1), Scalar(1), Scalar(0), Scalar(0)};
-  }
+    // Entries that point outside are ignored, and may not exist.
+    const int above = system.all.periodic ? REACH : min(run.start, Index(REACH));
+    const int below = system.all.periodic ? SLOTS + REACH : min(system.all.n - run.start, Index(SLOTS + REACH));
+    const auto inside = [&](int operand) {
+      const int offset = operand == RIGHT_SIDE ? 0 : operand - REACH;
+      return [=](int slot) {
+        if (ACCESS == PACKETS && slot + offset >= 0 && slot + offset < SLOTS) return true;
+        return offset < 0 ? slot + offset + above >= 0 : offset == 0 || slot + offset < below;
+      };
+    };
+    Scalar values[DIAGONALS + 1][SLOTS];
+    UNROLLED(k, DIAGONALS + 1) run.fetch(system, k, values[k], inside(k));
+    UNROLLED(k, DIAGONALS + 1) run.deal(values[k], inside(k));
 
-  // The same in wide loads, for full partitions of aligned, contiguous diagonals.
-  __device__ void load_packets(const System& system) {
-    using Rows = Packet<Scalar, ROWS>;
-    const auto get = [&](const Scalar* from) { return *reinterpret_cast<const Rows*>(from + start); };
-    const Rows a = get(system.dl), d = get(system.d), c = get(system.du), b = get(system.b);
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) row[i] = {a.at[i], d.at[i], c.at[i], b.at[i]};
-    if (!system.all.periodic) {
-      if (start == 0) row[0].a = Scalar(0);
-      if (start + ROWS == system.all.n) row[LAST].c = Scalar(0);
+    UNROLLED(r, ROWS) UNROLLED(i, SIDE) {
+      const int slot = r * SIDE + i;
+      row[r].b.at[i][0] = values[RIGHT_SIDE][slot];
+      UNROLLED(side, 3) UNROLLED(j, SIDE) {
+        const int k = REACH + SIDE * (side - 1) + j - i;
+        row[r].block(side - 1).at[i][j] = 0 <= k && k < DIAGONALS ? values[k][slot] : Scalar(0);
+      }
+      if (!run.holds(slot)) row[r].d.at[i][i] = Scalar(1);
+      if (!uses(r)) row[r].a.at[i][i] = Scalar(-1);
     }
   }
 
   // Links each inner unknown to the one before the partition and to the next one. Returns the
   // first unknown in terms of the one before the partition and the partition's last.
-  __device__ Link eliminate(Pivots& pivots) {
-    Link above = {Scalar(-1), Scalar(0), Scalar(0)};
-#pragma unroll
-    for (int i = 0; i < LAST; ++i) {
-      const Row& r = row[i];
-      const Row reduced = {-(r.a * above.left), multiply_add(-r.a, above.right, r.d), r.c,
-                           multiply_add(-r.a, above.value, r.b)};
-      above = link[i] = pivots.normalize(reduced, magnitude(r.d));
+  __device__ Link eliminate(Real floor) {
+    UNROLLED(i, LAST) {
+      Row r = row[i];
+      if (i > 0) {
+        const Link& above = link[i - 1];
+        r = {minus(r.a, above.left), minus(r.d, r.a, above.right), r.c, minus(r.b, r.a, above.value)};
+      }
+      const Divisor divisor(r.d);
+      doubtful |= divisor.is_doubtful(row[i].d, floor);
+      link[i] = r.normalized(divisor);
     }
-    Link first = {Scalar(0), Scalar(-1), Scalar(0)};
+    Link first = link[LAST - 1];
+    if (!uses(LAST - 1)) first = {Block::diagonal(0), Block::diagonal(-1), Vector::diagonal(0)};
 #pragma unroll
-    for (int i = LAST - 1; i >= 0; --i)
-      if (i >= unused)
-        first = {multiply_add(-link[i].right, first.left, link[i].left),
-                 -(link[i].right * first.right),
-                 multiply_add(-link[i].right, first.value, link[i].value)};
+    for (int i = LAST - 2; i >= 0; --i)
+      if (uses(i))
+        first = {minus(link[i].left, link[i].right, first.left), minus(link[i].right, first.right),
+                 minus(link[i].value, link[i].right, first.value)};
     return first;
   }
 
   // The last row, as an equation between the last unknowns of this and the adjacent partitions.
   __device__ Row interface(const Link& first_of_next) const {
-    return substitute(row[LAST], link[LAST - 1], first_of_next);
+    return row[LAST].without(link[LAST - 1], first_of_next);
   }
 
   // Fills in x, and returns the partition's first unknown.
-  __device__ Scalar back_substitute(Scalar before, Scalar last, Scalar (&x)[ROWS]) const {
-    Scalar first = x[LAST] = last;
+  __device__ Vector back_substitute(const Vector& before, const Vector& last, Unknowns& x) const {
+    Vector first = x[LAST] = last;
 #pragma unroll
     for (int i = LAST - 1; i >= 0; --i) {
       x[i] = link[i].solve(before, x[i + 1]);
-      if (i >= unused) first = x[i];
+      if (uses(i)) first = x[i];
     }
     return first;
   }
 
   // Whether every residual is small beside a solution of this size. NaN and infinity are not.
-  __device__ bool is_solved(Scalar before, const Scalar (&x)[ROWS], Scalar after, Real size) const {
+  __device__ bool is_solved(const Vector& before, const Unknowns& x, const Vector& after,
+                            Real size) const {
     const Real allowed = fma(RESIDUAL_LIMIT, size, UNDERFLOW_LIMIT);
     bool solved = true;
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) {
-      const Scalar r = row[i].residual(i > 0 ? x[i - 1] : before, x[i], i < LAST ? x[i + 1] : after);
-      solved &= magnitude(r) - fma(allowed, row[i].size(), UNDERFLOW_LIMIT) <= 0;
+    UNROLLED(r, ROWS) {
+      const Row& equation = row[r];
+      Vector residual = minus(equation.b, equation.a, r > 0 ? x[r - 1] : before);
+      residual = minus(minus(residual, equation.d, x[r]), equation.c, r < LAST ? x[r + 1] : after);
+      UNROLLED(i, SIDE) {
+        Real weight = 0;
+        UNROLLED(j, SIDE) {
+          const Real part = magnitude(equation.a.at[i][j]) + magnitude(equation.d.at[i][j]) +
+                            magnitude(equation.c.at[i][j]);
+          weight = j ? weight + part : part;
+        }
+        solved &= fma(-allowed, weight, magnitude(residual.at[i][0])) <= UNDERFLOW_LIMIT;
+      }
     }
     return solved;
   }
 
-  __device__ void store(const System& system, const Scalar (&x)[ROWS]) const {
-    Packet<Scalar, ROWS> packet;
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) {
-      packet.at[i] = x[i];
-      if (!system.all.packets && i >= unused) system.unknown(start + i) = x[i];
-    }
-    if (system.all.packets) *reinterpret_cast<Packet<Scalar, ROWS>*>(system.x + start) = packet;
+  __device__ void store(const System& system, const Unknowns& x, bool owner) const {
+    Scalar values[SLOTS];
+    UNROLLED(slot, SLOTS) values[slot] = x[slot / SIDE].at[slot % SIDE][0];
+    run.store(system, values, owner);
   }
 };
 
-__device__ inline Real largest_of(const Scalar (&x)[ROWS]) {
+template <int COUNT>
+__device__ Real largest_of(const Vector (&x)[COUNT]) {
   Real largest = 0;
-#pragma unroll
-  for (int i = 0; i < ROWS; ++i) largest = fmax(largest, magnitude(x[i]));
+  UNROLLED(r, COUNT) UNROLLED(i, SIDE) {
+    const Real size = magnitude(x[r].at[i][0]);
+    if (size > largest) largest = size;
+  }
   return largest;
 }
-
-// How a batch is dealt to threads. A block takes 2^across_bits systems side by side, so that
-// systems which are neighbours in memory are read together, and 2^along_bits partitions of each.
-struct Tiling {
-  Index parts, quotient, remainder;  // n = parts * quotient + remainder
-  Index along_bits, across_bits;
-  double pivot_floor;
-  unsigned char* rejected;  // a flag for each system, and a last one for any of them
-
-  __device__ int along() const { return threadIdx.x >> across_bits & (1 << along_bits) - 1; }
-  __device__ int across() const { return threadIdx.x & (1 << across_bits) - 1; }
-  __device__ void reject(Index system, Index count) const { rejected[system] = rejected[count] = 1; }
-};

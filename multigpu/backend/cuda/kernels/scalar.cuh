@@ -2,6 +2,9 @@
 
 typedef long long Index;
 
+// A loop that must be unrolled, so that the arrays it indexes stay in registers.
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
 template <class R>
 struct alignas(2 * sizeof(R)) Complex {
   R re, im;
@@ -96,6 +99,19 @@ __device__ Complex<R> reciprocal(Complex<R> z) {
   return {wide ? scale : ratio * scale, wide ? -ratio * scale : -scale};
 }
 
+// To within an ulp or two, and wrong near the ends of the range: for results that get checked.
+__device__ inline float quick_reciprocal(float x) { return __fdividef(1, x); }
+__device__ inline double quick_reciprocal(double x) {
+  double guess;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(guess) : "d"(x));
+  const double error = fma(-x, guess, 1.0);
+  return fma(guess, fma(error, error, error), guess);
+}
+template <class R>
+__device__ Complex<R> quick_reciprocal(Complex<R> z) {
+  return Complex<R>(z.re, -z.im) * quick_reciprocal(squared_modulus(z));
+}
+
 template <class R>
 __device__ R from_lane(R x, int lane) {
   return __shfl_sync(WHOLE_WARP, x, lane);
@@ -132,3 +148,9 @@ template <class T, int COUNT>
 struct alignas(sizeof(T) * COUNT % 16 == 0 ? 16 : sizeof(T) * COUNT % 8 == 0 ? 8 : 4) Packet {
   T at[COUNT];
 };
+
+__device__ constexpr double inverse_factorial(int k) {
+  double factorial = 1;
+  for (int i = 2; i <= k; ++i) factorial *= i;
+  return 1 / factorial;
+}

@@ -1,57 +1,54 @@
-// A batch of tridiagonal systems in strided memory. systems.py fills in the same layout.
+// A batch of band systems in strided memory, with REACH diagonals on each side of the main one,
+// and how it is dealt to threads. systems.py fills in the same layouts.
 #include "scalar.cuh"
 
-constexpr int MAX_AXES = 4;
-
-struct Operand {
-  Scalar* base;  // of row 0, which a diagonal of n - 1 entries may not have
-  Index step;    // between rows; zero for a constant diagonal
-  Index stride[MAX_AXES];
-};
+constexpr int MAX_AXES = 4, DIAGONALS = 2 * REACH + 1;
+constexpr int RIGHT_SIDE = DIAGONALS, SOLUTION = DIAGONALS + 1, OPERANDS = DIAGONALS + 2;
 
 struct Systems {
-  Operand dl, d, du, b, x;
+  Scalar* base[OPERANDS];  // of row 0, which a short diagonal may not have
+  Index step[OPERANDS];    // between rows; zero for a constant diagonal
+  Index stride[MAX_AXES][OPERANDS];
+  Index extent[MAX_AXES], axes;  // of the batch, fastest first
   Index count, n, periodic;
-  Index packets;  // whether partitions are full, contiguous and aligned in every operand
-  Index axes, extent[MAX_AXES];  // of the batch, fastest first
-};
-
-// a x[i-1] + d x[i] + c x[i+1] = b
-struct Row {
-  Scalar a, d, c, b;
-
-  __device__ Real size() const { return magnitude(a) + magnitude(d) + magnitude(c); }
-  __device__ Scalar residual(Scalar before, Scalar x, Scalar after) const {
-    return multiply_add(a, before, multiply_add(d, x, multiply_add(c, after, -b)));
-  }
 };
 
 // One system of the batch.
 struct System {
   const Systems& all;
-  const Scalar *dl, *d, *du, *b;
-  Scalar* x;
+  Scalar* base[OPERANDS];
 
-  __device__ System(const Systems& s, Index flat)
-      : all(s), dl(s.dl.base), d(s.d.base), du(s.du.base), b(s.b.base), x(s.x.base) {
-#pragma unroll
-    for (int axis = 0; axis < MAX_AXES; ++axis) {
-      if (axis >= s.axes) break;
-      const Index rest = axis + 1 < s.axes ? flat / s.extent[axis] : 0;
-      const Index i = flat - rest * s.extent[axis];
-      dl += i * s.dl.stride[axis];
-      d += i * s.d.stride[axis];
-      du += i * s.du.stride[axis];
-      b += i * s.b.stride[axis];
-      x += i * s.x.stride[axis];
+  __device__ System(const Systems& systems, Index flat) : all(systems) {
+    UNROLLED(k, OPERANDS) base[k] = all.base[k];
+    int axis = 0;
+#pragma unroll 1
+    for (; axis + 1 < all.axes; ++axis) {
+      const Index rest = flat / all.extent[axis], i = flat - rest * all.extent[axis];
+      UNROLLED(k, OPERANDS) base[k] += i * all.stride[axis][k];
       flat = rest;
     }
+    UNROLLED(k, OPERANDS) base[k] += flat * all.stride[axis][k];
   }
 
-  // Entries that point outside are never read.
-  __device__ Row row(Index i) const {
-    return {i > 0 || all.periodic ? dl[i * all.dl.step] : Scalar(0), d[i * all.d.step],
-            i < all.n - 1 || all.periodic ? du[i * all.du.step] : Scalar(0), b[i * all.b.step]};
+  __device__ Scalar& at(int operand, Index i) const { return base[operand][i * all.step[operand]]; }
+};
+
+// A block takes 2^across_bits systems side by side, so that systems which are neighbours in memory
+// are read together, and 2^along_bits partitions of each.
+struct Tiling {
+  unsigned char* rejected;           // a flag for each system, and a last one for any of them
+  Index parts, quotient, remainder;  // rows = parts * quotient + remainder
+  Index along_bits, across_bits;
+  double pivot_floor;
+
+  __device__ int along() const { return threadIdx.x >> across_bits & ((1 << along_bits) - 1); }
+  __device__ int across() const { return threadIdx.x & ((1 << across_bits) - 1); }
+  // The thread's system, where a block holds whole systems.
+  __device__ Index system() const {
+    const Index team = (Index(blockIdx.x) * blockDim.x + threadIdx.x) >> (along_bits + across_bits);
+    return (team << across_bits) + across();
   }
-  __device__ Scalar& unknown(Index i) const { return x[i * all.x.step]; }
+  __device__ void reject(Index system, Index count) const {
+    rejected[system] = rejected[count] = 1;
+  }
 };

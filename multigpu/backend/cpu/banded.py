@@ -1,4 +1,4 @@
-"""Batched tridiagonal solves, with pivoting: the twin of ``cuda/kernels/banded_pivoting.cu``.
+"""Batched band solves, with pivoting: the twin of ``cuda/kernels/banded_pivoting.cu``.
 
 Many systems are laid end to end as one band matrix, which LAPACK factors in a single call.
 """
@@ -8,22 +8,28 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import lapack
 
-from multigpu.backend.protocol import Array, Breakdown, Tridiagonal, singular_tolerance
+from multigpu.backend.protocol import Array, Banded, Breakdown
 
-_UNKNOWNS_AT_ONCE = 2**15
+_UNKNOWNS_AT_ONCE = 2**14
 
 
-def solve_tridiagonal(systems: Tridiagonal, *, out: Array) -> Breakdown | None:
+def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
+    out, *operands = (
+        np.moveaxis(x, problem.axis, -1)[None] for x in (out, *problem.diagonals, problem.b)
+    )
     batch, n = out.shape[:-1], out.shape[-1]
+    operands = [
+        np.broadcast_to(x, (*batch, n if x.shape[-1] == 1 else x.shape[-1])) for x in operands
+    ]
     count, step = out.size // n, max(1, _UNKNOWNS_AT_ONCE // n)
-    order = _folded_order(n) if systems.periodic else slice(None)
+    order = _folded_order(n) if problem.periodic else slice(None)
     breakdown = None
     for start in range(0, count, step):
         these = np.unravel_index(np.arange(start, min(start + step, count)), batch)
-        dl, d, du, b = (operand[these] for operand in systems[:4])
-        rows = _folded(dl, d, du, order) if systems.periodic else _plain(dl, d, du)
+        *diagonals, b = (operand[these] for operand in operands)
         with np.errstate(all="ignore"):
-            b[:, order], vanished = _solve(rows, b[:, order])
+            rows = _folded(diagonals, _folded_order(n)) if problem.periodic else _plain(diagonals)
+            b[:, order], vanished = _solve(rows, b[:, order], problem.tolerance)
         out[these] = b
         if breakdown is None and vanished.any():
             system, pivot = np.argwhere(vanished)[0]
@@ -31,50 +37,54 @@ def solve_tridiagonal(systems: Tridiagonal, *, out: Array) -> Breakdown | None:
     return breakdown
 
 
-def _plain(dl: Array, d: Array, du: Array) -> Array:
-    """rows[k, s, i] is the coefficient of x[i + k - 1] in row i of system s."""
-    n = d.shape[1]
-    rows = np.zeros((3, *d.shape), d.dtype)
-    rows[0, :, 1:] = dl[:, dl.shape[1] - (n - 1) :]
-    rows[1] = d
-    rows[2, :, :-1] = du[:, : n - 1]
+def _plain(diagonals: list[Array]) -> Array:
+    """rows[half + k, s, i] is the coefficient of x[i + k] in row i of system s."""
+    half = len(diagonals) // 2
+    count, n = diagonals[half].shape
+    rows = np.zeros((len(diagonals), count, n), diagonals[half].dtype)
+    for k, diagonal in enumerate(diagonals, start=-half):
+        inside = max(n - abs(k), 0)
+        if k < 0:
+            rows[half + k, :, n - inside :] = diagonal[:, diagonal.shape[1] - inside :]
+        else:
+            rows[half + k, :, :inside] = diagonal[:, :inside]
     return rows
 
 
 def _folded_order(n: int) -> Array:
-    """0, n-1, 1, n-2, ...: in this order a periodic system is pentadiagonal."""
+    """0, n-1, 1, n-2, ...: in this order a periodic system has twice the band, and no corners."""
     place = np.arange(n)
     return np.where(place % 2, n - 1 - place // 2, place // 2)
 
 
-def _folded(dl: Array, d: Array, du: Array, order: Array) -> Array:
-    n = len(order)
-    place = np.argsort(order)
-    rows = np.zeros((5, *d.shape), d.dtype)
-    with np.errstate(all="ignore"):
-        for offset, diagonal in ((-1, dl), (0, d), (1, du)):
-            rows[2 + np.roll(place, -offset) - place, :, place] += diagonal[:, :n].T
+def _folded(diagonals: list[Array], order: Array) -> Array:
+    half, place = len(diagonals) // 2, np.argsort(order)
+    rows = np.zeros((4 * half + 1, *diagonals[0].shape), diagonals[0].dtype)
+    for k, diagonal in enumerate(diagonals, start=-half):
+        rows[2 * half + np.roll(place, -k) - place, :, place] += diagonal.T
     return rows
 
 
-def _solve(rows: Array, b: Array) -> tuple[Array, Array]:
+def _solve(rows: Array, b: Array, tolerance: float) -> tuple[Array, Array]:
     """The solutions, and a mask of the pivots that vanish."""
-    half, n = len(rows) // 2, b.shape[1]
+    half = len(rows) // 2
     sizes = np.abs(rows)
     largest = sizes.max(axis=0)
     undefined = ~(np.isfinite(largest) & np.isfinite(b)).all(axis=1)
 
     # Rows are scaled by powers of two, so that pivots can be compared across them.
-    exponent = np.maximum(np.frexp(largest)[1], np.finfo(b.dtype).minexp)
-    scale = np.ldexp(np.ones_like(largest), -exponent)
-    rows, b = rows * scale, b * scale
+    limits, bits = np.finfo(b.dtype), largest.view(f"i{largest.itemsize}")
+    bits &= -(1 << limits.nmant)  # leaves the exponent
+    scale = 0.5 / np.maximum(largest, limits.tiny, out=largest)
+    rows *= scale
+    b *= scale
     sizes *= scale
     column_size = sizes[half]
     for k in range(1, half + 1):
         np.maximum(column_size[:, k:], sizes[half + k, :, :-k], out=column_size[:, k:])
         np.maximum(column_size[:, :-k], sizes[half - k, :, k:], out=column_size[:, :-k])
 
-    x, vanished = _solve_apart(rows, b, singular_tolerance(n, b.dtype) * column_size, undefined)
+    x, vanished = _solve_apart(rows, b, tolerance * column_size, undefined)
     return x, vanished & ~undefined[:, None]
 
 

@@ -1,0 +1,99 @@
+"""Batched band solves: fast without pivoting, then with it for the systems that need it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cupy
+import numpy as np
+
+from multigpu.backend.cuda import programs, tilings
+from multigpu.backend.cuda.compiler import kernel
+from multigpu.backend.cuda.flags import Flags
+from multigpu.backend.cuda.systems import MAX_AXES, Systems, by_value, indices, systems_of
+from multigpu.backend.protocol import Array, Banded, Breakdown
+
+SHARED_FROM = 8192
+"""With fewer systems, factoring their one matrix in a single warp takes longer than it saves."""
+
+_SCRATCH_BYTES = 2**29
+_UNSUITABLE = 2
+
+
+def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
+    operands, axis = (*problem.diagonals, problem.b, out), problem.axis
+    systems = systems_of(operands, axis, problem.periodic)
+    if systems.axes > MAX_AXES:
+        return _solve_compacted(problem, out)
+
+    # Well above the tolerance, so that the careful path alone decides what is singular.
+    floor, flags, verdict = 16 * problem.tolerance, Flags(systems.count), None
+    if systems.count >= SHARED_FROM and (launch := tilings.one_matrix(systems, floor)):
+        coefficients = cupy.empty(3 * launch.parts * launch.program.macro("ROWS"), out.dtype)
+        structs = systems.argument(operands), by_value([flags.address], launch.tiling)
+        kernel(launch.program, "factor")((1,), (32,), (*structs, coefficients))
+        kernel(launch.program, "solve")(launch.grid, launch.block, (*structs, coefficients))
+        if (verdict := flags.verdict()) == _UNSUITABLE:
+            flags, verdict = Flags(systems.count), None
+    if verdict is None:
+        _solve_fast(systems, operands, flags.address, floor)
+        verdict = flags.verdict()
+    return (
+        _solve_pivoting(systems, operands, flags.raised(), problem.tolerance) if verdict else None
+    )
+
+
+def _solve_compacted(problem: Banded, out: Array) -> Breakdown | None:
+    """For a batch of more axes than the kernels index: copy it, with its systems contiguous."""
+    x = cupy.moveaxis(out, problem.axis, -1).copy()
+    views = (cupy.moveaxis(v, problem.axis, -1) for v in (*problem.diagonals, problem.b))
+    *diagonals, b = (cupy.broadcast_to(v, (*x.shape[:-1], v.shape[-1])).copy() for v in views)
+    breakdown = solve_banded(problem._replace(diagonals=diagonals, b=b, axis=x.ndim - 1), out=x)
+    out[...] = cupy.moveaxis(x, -1, problem.axis)
+    return breakdown
+
+
+def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: float) -> None:
+    if launch := tilings.one_pass(systems, floor):
+        arguments = systems.argument(operands), by_value([flags], launch.tiling)
+        kernel(launch.program, "solve")(launch.grid, launch.block, arguments)
+        return
+
+    launch, side = tilings.in_levels(systems, floor), programs.block_side(systems.reach)
+    rows, axis = launch.parts * side, int(not systems.interleaved)
+    shape = (systems.count, rows) if axis else (rows, systems.count)
+    interfaces = cupy.empty((4 * side + 1, *shape), systems.dtype)
+    strides = (rows, 1) if axis else (1, systems.count)
+    levels = (
+        systems.argument(operands),
+        by_value([flags], launch.tiling),
+        by_value([interfaces.data.ptr], indices(systems.count * rows, *strides)),
+    )
+    kernel(launch.program, "reduce")(launch.grid, launch.block, levels)
+    # The shorter system's diagonal shrinks with its length, and its rounding errors do not.
+    shorter, floor = list(interfaces), min(floor * launch.program.macro("ROWS"), 2**-6)
+    _solve_fast(systems_of(shorter, axis, systems.periodic), shorter, flags, floor)
+    kernel(launch.program, "expand")(launch.grid, launch.block, levels)
+
+
+def _solve_pivoting(
+    systems: Systems, operands: Sequence[Array], chosen: Array, tolerance: float
+) -> Breakdown | None:
+    program = programs.banded_pivoting(systems.dtype, systems.reach, systems.periodic)
+    entries = systems.n * (2 * systems.reach * (1 + systems.periodic) + 2)
+    at_once = min(len(chosen), max(1, _SCRATCH_BYTES // (entries * systems.dtype.itemsize)))
+    scratch = cupy.empty(at_once * entries, systems.dtype)
+    vanished = cupy.empty(len(chosen), np.int64)
+    for start in range(0, len(chosen), at_once):
+        these = chosen[start : start + at_once]
+        arguments = these, len(these), np.float64(tolerance), scratch, vanished[start:]
+        kernel(program, "solve")(
+            (-(-len(these) // 64),), (64,), (systems.argument(operands), *arguments)
+        )
+
+    pivots = vanished.get()
+    singular = np.flatnonzero(pivots >= 0)
+    if not singular.size:
+        return None
+    flat = systems.in_c_order(chosen.get()[singular])
+    return Breakdown(int(flat.min()), int(pivots[singular[flat.argmin()]]))

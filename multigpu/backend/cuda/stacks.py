@@ -1,0 +1,79 @@
+"""Stacks of column-major matrices, by the batched calls of cuSOLVER and cuBLAS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import cupy
+import numpy as np
+from nvmath.bindings import cublas, cusolverDn
+
+from multigpu.backend import columnwise
+from multigpu.backend.cuda import blas, lapack, programs
+from multigpu.backend.cuda.compiler import kernel
+from multigpu.backend.protocol import Array, Trans
+
+Handles = Callable[[str], int]
+_AT_ONCE = 2**16 - 1
+"""Some batched kernels put the batch in a grid dimension of this size."""
+
+
+def _one_by_one(a: Array) -> bool:
+    """The batched routines give a matrix only a small part of the GPU."""
+    return min(a.shape[1:]) > max(256, 32 * len(a))
+
+
+def _pointers(a: Array) -> Array:
+    return a.data.ptr + a.strides[0] * cupy.arange(len(a), dtype=np.int64)
+
+
+def _batches(*arrays: Array) -> Iterator[tuple[int, ...]]:
+    """For each call: where it starts in each of `arrays`, and how many matrices it takes."""
+    count = len(arrays[0])
+    for start in range(0, count, _AT_ONCE):
+        yield *(x[start:].data.ptr for x in arrays), min(_AT_ONCE, count - start)
+
+
+def potrf(handles: Handles, a: Array) -> Array:
+    if _one_by_one(a):
+        return np.array([-1 if (k := lapack.potrf(handles("solver"), x)) is None else k for x in a])
+    n, info, pointers = a.shape[1], cupy.zeros(len(a), np.int32), _pointers(a)
+    routine = getattr(cusolverDn, f"{blas.PREFIX[a.dtype.char]}potrf_batched")
+    for matrices, status, count in _batches(pointers, info):
+        routine(handles("solver"), blas.LOWER, n, matrices, n, status, count)
+    # Overflow in an indefinite matrix makes a NaN pivot, which this routine may let pass.
+    undefined = cupy.isnan(a.diagonal(0, 1, 2))
+    return cupy.where((info == 0) & undefined.any(axis=1), undefined.argmax(axis=1), info - 1).get()
+
+
+def getrf(handles: Handles, a: Array) -> Array:
+    count, m, n = a.shape
+    if m < n or (m > n and not _one_by_one(a)):  # cuBLAS takes square matrices only
+        return columnwise.getrf(cupy, a)
+    if _one_by_one(a):
+        pivots = cupy.stack([lapack.getrf(handles("solver"), x)[0][:, 0] + 1 for x in a])
+    else:
+        pivots, info, pointers = (
+            cupy.empty((count, n), np.int32),
+            cupy.empty(count, np.int32),
+            _pointers(a),
+        )
+        routine = getattr(cublas, f"{blas.PREFIX[a.dtype.char]}getrf_batched")
+        for matrices, swaps, status, size in _batches(pointers, pivots, info):
+            routine(handles("blas"), n, matrices, n, swaps, status, size)
+    order = cupy.empty((count, m), np.int64)
+    row_orders = kernel(programs.matrices(a.dtype), "row_orders")
+    row_orders((-(-count // 64),), (64,), (cupy.ascontiguousarray(pivots), count, m, n, order))
+    return order
+
+
+def trsm(handles: Handles, a: Array, b: Array, lower: bool, trans: Trans, unit: bool) -> None:
+    if _one_by_one(a):
+        for matrix, sides in zip(a, b, strict=True):
+            blas.trsm(handles("blas"), matrix, sides, lower, trans, unit, False)
+        return
+    _, n, k = b.shape
+    options, one = blas.trsm_options(lower, trans, unit, False), blas.constant(1, b.dtype)[0]
+    routine, pointers = blas.routine("trsm_batched", b.dtype), (_pointers(a), _pointers(b))
+    for matrices, sides, count in _batches(*pointers):
+        routine(handles("blas"), *options, n, k, one, matrices, n, sides, n, count)

@@ -1,0 +1,78 @@
+"""Transfers between the host and a GPU through pinned buffers, which are made once and reused."""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import cupy
+import numpy as np
+
+from multigpu.backend.protocol import Array
+
+_SLOT_BYTES = 2**23
+_COPIERS = 4
+"""One thread fills pinned memory at a fraction of the rate at which the GPU empties it."""
+
+_per_thread = threading.local()
+
+
+def _pinned(size: int) -> Array:
+    """This thread's buffer of `size` bytes."""
+    buffers = vars(_per_thread)
+    if str(size) not in buffers:
+        buffers[str(size)] = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+    return buffers[str(size)]
+
+
+def read_byte(address: int) -> int:
+    """Wait for the current stream, and read one byte of device memory."""
+    buffer, stream, runtime = _pinned(1), cupy.cuda.get_current_stream(), cupy.cuda.runtime
+    runtime.memcpyAsync(buffer.ctypes.data, address, 1, runtime.memcpyDeviceToHost, stream.ptr)
+    stream.synchronize()
+    return int(buffer[0])
+
+
+@cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_COPIERS, thread_name_prefix="multigpu-upload")
+
+
+def upload(x: Array) -> Array:
+    """A copy of a host array on the current device, in the same memory order."""
+    x = np.asarray(x, x.dtype.newbyteorder("="))
+    if x.nbytes <= _SLOT_BYTES:
+        return cupy.asarray(x)
+    if abs(x.strides[0]) < abs(x.strides[-1]):
+        return _upload_rows(x.T).T
+    return _upload_rows(x)
+
+
+def _upload_rows(x: Array) -> Array:
+    out = cupy.empty(x.shape, x.dtype)
+    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+    if x.flags.c_contiguous or x[0].nbytes > _SLOT_BYTES:
+        x = x.reshape(-1)
+    row_bytes = x.nbytes // len(x)
+    step = _SLOT_BYTES // row_bytes
+
+    def send(start: int) -> None:
+        part, runtime = x[start : start + step], cupy.cuda.runtime
+        slot = _pinned(_SLOT_BYTES)[: part.nbytes]
+        slot.view(x.dtype).reshape(part.shape)[...] = part
+        runtime.setDevice(device)
+        target = out.data.ptr + start * row_bytes
+        runtime.memcpyAsync(
+            target, slot.ctypes.data, part.nbytes, runtime.memcpyHostToDevice, stream.ptr
+        )
+        stream.record().synchronize()  # before this thread fills its slot again
+
+    sends = [_copiers().submit(send, start) for start in range(0, len(x), step)]
+    try:
+        for sent in sends:
+            sent.result()
+    finally:
+        for sent in sends:
+            sent.cancel()
+    return out

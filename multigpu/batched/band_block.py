@@ -1,0 +1,75 @@
+"""Band systems that are whole on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend, Banded, Breakdown, DType
+from multigpu.errors import SingularMatrixError
+
+
+class Options(NamedTuple):
+    dtype: DType
+    axis: int
+    periodic: bool
+    raises: bool
+
+
+def singular_tolerance(n: int, dtype: DType) -> float:
+    """The size, relative to its column, at which one of n pivots is only rounding error."""
+    return float(np.finfo(dtype).eps) * min(4 * n**0.5, 256)
+
+
+def solve_block(
+    backend: Backend, origin: tuple[int, ...], options: Options, *operands: Array
+) -> Array:
+    dtype, axis, periodic, raises = options
+    *diagonals, b = (on_device(backend, x, dtype) for x in operands)
+    x, breakdown = solve_on_device(backend, diagonals, b, axis, periodic=periodic)
+    if breakdown and raises:
+        raise singular(breakdown, x.shape, axis, origin)
+    return x
+
+
+def solve_on_device(
+    backend: Backend,
+    diagonals: Sequence[Array],
+    b: Array,
+    axis: int,
+    *,
+    periodic: bool = False,
+    tolerance: float | None = None,
+) -> tuple[Array, Breakdown | None]:
+    shape = list(b.shape)
+    for diagonal in diagonals:
+        if diagonal.shape != b.shape:
+            for i, size in enumerate(diagonal.shape):
+                shape[i] = size if shape[i] == 1 and i != axis else shape[i]
+    like_b = b.flags.f_contiguous and tuple(shape) == b.shape
+    x = backend.xp.empty(shape, b.dtype, "F" if like_b else "C")
+    if not x.size:
+        return x, None
+    tolerance = tolerance or singular_tolerance(shape[axis], b.dtype)
+    return x, backend.solve_banded(Banded(diagonals, b, axis, periodic, tolerance), out=x)
+
+
+def singular(
+    breakdown: Breakdown, shape: Sequence[int], axis: int, origin: Sequence[int]
+) -> SingularMatrixError:
+    """The error, with the global position, for a block of this shape that starts at `origin`."""
+    within = np.unravel_index(breakdown.system, [*shape[:axis], 1, *shape[axis + 1 :]])
+    where = [start + int(i) for start, i in zip(origin, within, strict=True)]
+    return SingularMatrixError(breakdown.pivot, (*where[:axis], *where[axis + 1 :]))
+
+
+def on_device(backend: Backend, x: Array, dtype: DType) -> Array:
+    """`x` in `dtype`, without expanding any axis along which it only repeats."""
+    if isinstance(x, backend.xp.ndarray) and x.dtype == dtype:
+        return x
+    if x.size and 0 in x.strides:
+        compact = x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.strides)]
+        return backend.xp.broadcast_to(backend.asarray(compact).astype(dtype, copy=False), x.shape)
+    return backend.asarray(x).astype(dtype, copy=False)

@@ -1,0 +1,157 @@
+"""Tridiagonal and pentadiagonal systems along one axis of an array."""
+
+from __future__ import annotations
+
+import operator
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from multigpu.backend.protocol import Array
+from multigpu.batched.band_block import Options, solve_block
+from multigpu.batched.spike import solve_in_pieces
+from multigpu.runtime.lazy import common_chunks, map_batch
+from multigpu.runtime.operands import (
+    as_operand,
+    check_choice,
+    common_dtype,
+    is_dask,
+    is_python_scalar,
+)
+
+Shape = tuple[int, ...]
+_NAMES = {4: ("dl", "d", "du", "b"), 6: ("ds", "dl", "d", "du", "dw", "b")}
+
+
+def solve_tridiagonal(
+    dl: Any,
+    d: Any,
+    du: Any,
+    b: Any,
+    *,
+    axis: int = -1,
+    periodic: bool = False,
+    on_singular: Literal["raise", "nan"] = "raise",
+) -> Array:
+    """Solve ``dl[i] x[i-1] + d[i] x[i] + du[i] x[i+1] = b[i]`` along `axis`, for a whole batch.
+
+    The matrices need not be diagonally dominant. Lazy on Dask arrays, whose chunks stay where
+    they are even if they cut the systems. A system that holds NaN or infinity gives NaN, and
+    affects no other.
+
+    Parameters
+    ----------
+    dl, d, du
+        The diagonals, which broadcast against `b`. A scalar is a constant diagonal, and a 1-D
+        array runs along `axis`. ``dl[0]`` and ``du[n-1]`` are ignored; unless `periodic`, `dl`
+        and `du` may come without them, with length n - 1.
+    b
+        The right-hand sides.
+    axis
+        The axis of `b` along which each system lies.
+    periodic
+        Whether ``dl[0]`` multiplies ``x[n-1]``, and ``du[n-1]`` multiplies ``x[0]``.
+    on_singular
+        Whether a singular system raises, or gives NaN.
+
+    Raises
+    ------
+    SingularMatrixError
+        If a pivot is zero, or no more than rounding error. Its `batch_index` leaves out `axis`.
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> mg.solve_tridiagonal(1, 4, 1, [[6, 12, 14], [5, 6, 5]])
+    array([[1., 2., 3.],
+           [1., 1., 1.]])
+    """
+    operands, shape, options = _prepare((dl, d, du, b), axis, bool(periodic), on_singular)
+    if any(map(is_dask, operands)):
+        chunks = common_chunks(operands, shape, options.dtype, ())
+        if len(chunks[options.axis]) > 1:
+            return solve_in_pieces(operands, chunks, options)
+    return _solve_whole("solve_tridiagonal", operands, shape, options, flops=8)
+
+
+def solve_pentadiagonal(
+    ds: Any,
+    dl: Any,
+    d: Any,
+    du: Any,
+    dw: Any,
+    b: Any,
+    *,
+    axis: int = -1,
+    on_singular: Literal["raise", "nan"] = "raise",
+) -> Array:
+    """Solve ``ds[i] x[i-2] + dl[i] x[i-1] + d[i] x[i] + du[i] x[i+1] + dw[i] x[i+2] = b[i]``.
+
+    As `solve_tridiagonal` in every other way, except that `ds` and `dw` may have length n - 2,
+    and that Dask chunks which cut the systems are first joined.
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> mg.solve_pentadiagonal(1, -4, 6, -4, 1, [3, -1, 0, -1, 3]).round(12)
+    array([1., 1., 1., 1., 1.])
+    """
+    prepared = _prepare((ds, dl, d, du, dw, b), axis, False, on_singular)
+    return _solve_whole("solve_pentadiagonal", *prepared, flops=19)
+
+
+def _solve_whole(
+    operation: str, operands: list[Array], shape: Shape, options: Options, *, flops: int
+) -> Array:
+    return map_batch(
+        operation,
+        solve_block,
+        operands,
+        options,
+        shape=shape,
+        dtype=options.dtype,
+        whole_axes=(options.axis,),
+        flops_per_entry=flops * (4 if options.dtype.kind == "c" else 1),
+    )
+
+
+def _prepare(
+    given: tuple[Any, ...], axis: int, periodic: bool, on_singular: str
+) -> tuple[list[Array], Shape, Options]:
+    """The operands with as many axes as the solution, its shape, and the options."""
+    check_choice("on_singular", on_singular, ("raise", "nan"))
+    named = zip(given, _NAMES[len(given)], strict=True)
+    operands = [x if is_python_scalar(x) else as_operand(x, name) for x, name in named]
+    dtype = common_dtype(*operands)
+    operands = [np.asarray(x, dtype) if is_python_scalar(x) else x for x in operands]
+    paddings, shape, axis = _align(tuple(x.shape for x in operands), operator.index(axis), periodic)
+    operands = [x[padding] if padding else x for x, padding in zip(operands, paddings, strict=True)]
+    return operands, shape, Options(dtype, axis, periodic, on_singular == "raise")
+
+
+@lru_cache(maxsize=256)
+def _align(shapes: tuple[Shape, ...], axis: int, periodic: bool) -> tuple[list[Any], Shape, int]:
+    """The index that gives each operand its missing axes; the solution's shape; and its `axis`."""
+    names, b, ndim = _NAMES[len(shapes)], shapes[-1], max(map(len, shapes))
+    if not b:
+        raise ValueError("b must have at least one axis, not shape ()")
+    axis = normalize_axis_index(axis, len(b)) + ndim - len(b)
+    solution = [1] * (ndim - len(b)) + list(b)
+    n, paddings = solution[axis], []
+    for name, shape in zip(names, shapes, strict=True):
+        before = axis if len(shape) == 1 else ndim - len(shape)
+        after = ndim - len(shape) - before
+        paddings.append((*[None] * before, ..., *[None] * after) if before or after else None)
+        outside = 0 if periodic or name == "b" else abs(names.index(name) - names.index("d"))
+        for i, size in enumerate(shape, start=before):
+            if size not in ((1, n, max(n - outside, 0)) if i == axis else (1, solution[i])):
+                if i == axis or solution[i] != 1:
+                    listed = ", ".join(f"{k} {v}" for k, v in zip(names, shapes, strict=True))
+                    raise ValueError(
+                        f"{name} does not fit systems of {n} rows along axis {axis}: "
+                        f"the shapes are {listed}"
+                    )
+                solution[i] = size
+    return paddings, tuple(solution), axis

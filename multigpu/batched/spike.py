@@ -1,0 +1,220 @@
+"""Tridiagonal systems that Dask has cut into pieces, solved where the pieces lie.
+
+Each piece solves for its own right-hand side, g, and for the influence of the unknown on either
+side of it, the spikes v and w, so that x = g - v x[-1] - w x[m] (Polizzi and Sameh, Parallel
+Computing 32, 2006). The first and last of those rows are all that travels: together they make a
+small pentadiagonal system. A piece that is singular, or whose spikes are large enough to
+amplify errors, is condensed by rotations instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+
+from multigpu.backend.protocol import Array, Backend, Breakdown
+from multigpu.batched import orthogonal
+from multigpu.batched.band_block import (
+    Options,
+    on_device,
+    singular,
+    singular_tolerance,
+    solve_on_device,
+)
+from multigpu.runtime.lazy import chunked_like
+from multigpu.runtime.parcel import Parcel
+from multigpu.runtime.plan import Chunks, grid
+from multigpu.runtime.plugin import run_task
+from multigpu.runtime.regions import spans
+from multigpu.runtime.site import site_of
+from multigpu.runtime.telemetry import NO_WORK, Work
+
+_LARGEST_SPIKES = 4
+"""Of |v| + |w|. The residual grows in proportion; a dominant matrix stays below 1."""
+
+
+@dataclass
+class _Arrays(Parcel):
+    named: dict[str, Array]
+
+    def arrays(self) -> Iterable[Array]:
+        return self.named.values()
+
+
+def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options) -> Array:
+    """Lazily, for (dl, d, du, b) whose solution has these chunks."""
+    import dask.array as da
+
+    site, axis = site_of(*operands), options.axis
+    pieces, n = chunks[axis], sum(chunks[axis])
+    aligned = []
+    for k, x in enumerate(operands):
+        own = list(pieces)
+        if 1 < x.shape[axis] < n:  # without the entry that points outside
+            own[-1 if k else 0] -= 1
+        aligned.append(chunked_like(site, x, (*chunks[:axis], tuple(own), *chunks[axis + 1 :])))
+
+    token, edges = tokenize(*aligned, chunks, options), [spans(sizes) for sizes in chunks]
+    graph: dict[object, Task] = {}
+
+    def add(function: Any, place: tuple[int, ...], *args: object, work: Work = NO_WORK) -> TaskRef:
+        key = f"solve_tridiagonal{function.__name__}-{token}", *place
+        graph[key] = Task(key, run_task, "solve_tridiagonal", work, function, *args)
+        return TaskRef(key)
+
+    for line in grid((*chunks[:axis], (n,), *chunks[axis + 1 :])):
+        places = [(*line[:axis], j, *line[axis + 1 :]) for j in range(len(pieces))]
+        solved = []
+        for j, place in enumerate(places):
+            blocks = [
+                TaskRef((x.name, *np.minimum(place, np.subtract(x.numblocks, 1)).tolist()))
+                for x in aligned
+            ]
+            coupled = options.periodic or j > 0, options.periodic or j < len(pieces) - 1
+            entries = math.prod(sizes[i] for sizes, i in zip(chunks, place, strict=True))
+            work = Work(flops=entries * 12, bytes=entries * 5 * options.dtype.itemsize)
+            solved.append(add(_piece, place, options, n, coupled, *blocks, work=work))
+        ties = List(*(add(_tie, place, piece) for place, piece in zip(places, solved, strict=True)))
+        origin = tuple(along[i].start for along, i in zip(edges, line, strict=True))
+        joined = add(_join, line, options, pieces, origin, ties)
+        for j, (place, piece) in enumerate(zip(places, solved, strict=True)):
+            add(_finish, place, axis, piece, add(_ends, place, joined, j))
+
+    name = f"solve_tridiagonal_finish-{token}"
+    layers = HighLevelGraph.from_collections(name, graph, dependencies=aligned)
+    return da.Array(layers, name, chunks, meta=site.meta(len(chunks), options.dtype))
+
+
+def _piece(
+    backend: Backend, options: Options, n: int, coupled: tuple[bool, bool], *operands: Array
+) -> _Arrays:
+    xp, axis = backend.xp, options.axis
+    *diagonals, b = (on_device(backend, x, options.dtype) for x in operands)
+    g, _ = solve_on_device(backend, diagonals, b, axis)
+    m = g.shape[axis]
+
+    def last_axis(x: Array) -> Array:
+        return xp.moveaxis(x, axis, -1)
+
+    def spike(side: int) -> Array:
+        """It has the matrices' shape, so a matrix that systems share has one."""
+        unit = xp.zeros([m if i == axis else 1 for i in range(g.ndim)], g.dtype)
+        if not coupled[side]:
+            return last_axis(unit)
+        last_axis(unit)[..., -side] = 1
+        response = last_axis(solve_on_device(backend, diagonals, unit, axis)[0])
+        response *= last_axis(diagonals[2 * side])[..., -side, None]
+        return response
+
+    with np.errstate(all="ignore"):
+        g, v, w = last_axis(g), spike(0), spike(1)
+        tie = xp.zeros((2, 5, *g.shape[:-1]), g.dtype)
+        for row, end in enumerate((0, -1)):
+            tie[row, 0], tie[row, 1 + row] = v[..., end], 1
+            tie[row, 3], tie[row, 4] = w[..., end], g[..., end]
+        named = {"g": g, "v": v, "w": w, "tie": tie, "vanished": xp.full(g.shape[:-1], -1)}
+
+        safe = (xp.abs(v) + xp.abs(w) <= _LARGEST_SPIKES).all(axis=-1)
+        if not safe.all():
+            unsafe = xp.flatnonzero(~xp.broadcast_to(safe, g.shape[:-1]))
+            rows = _rows_of(xp, [last_axis(x) for x in (*diagonals, b)], g.shape, unsafe, coupled)
+            condensed = orthogonal.condense(xp, rows, singular_tolerance(n, g.dtype))
+            tie.reshape(2, 5, -1)[:, :, unsafe] = condensed.tie
+            named["vanished"].reshape(-1)[unsafe] = condensed.vanished
+            named.update(unsafe=unsafe, rows=rows)
+    return _Arrays(named)
+
+
+def _rows_of(
+    xp: Any,
+    operands: list[Array],
+    shape: tuple[int, ...],
+    chosen: Array,
+    coupled: tuple[bool, bool],
+) -> Array:
+    """(4, m, systems) for the systems with these flat indices, with zeros at uncoupled ends."""
+    batch, m = (1, *shape[:-1]), shape[-1]
+    index = xp.unravel_index(chosen, batch)
+    rows = xp.zeros((4, m, len(chosen)), operands[0].dtype)
+    for k, x in enumerate(operands):
+        length = m if x.shape[-1] == 1 else x.shape[-1]
+        part = slice(m - length, m) if k == 0 else slice(length)
+        rows[k, part] = xp.broadcast_to(x, (*batch, length))[tuple(index)].T
+    for side in (0, 1):
+        if not coupled[side]:
+            rows[2 * side, -side] = 0
+    return rows
+
+
+def _tie(backend: Backend, piece: _Arrays) -> _Arrays:
+    return _Arrays({name: piece.named[name] for name in ("tie", "vanished")})
+
+
+def _join(
+    backend: Backend,
+    options: Options,
+    pieces: tuple[int, ...],
+    origin: tuple[int, ...],
+    parts: list[_Arrays],
+) -> _Arrays:
+    """The first and the last unknown of each piece in turn, along axis 0."""
+    xp, n, rows = backend.xp, sum(pieces), spans(pieces)
+    ties, vanished = (xp.stack([part.named[k] for part in parts]) for k in ("tie", "vanished"))
+    batch = ties.shape[3:]
+    system = xp.zeros((6, 2 * len(pieces), *batch), options.dtype)
+    system[1:, 0::2] = xp.moveaxis(ties[:, 0], 0, 1)
+    system[:4, 1::2], system[5, 1::2] = xp.moveaxis(ties[:, 1, :4], 0, 1), ties[:, 1, 4]
+
+    # The ties carry the rounding errors of whole pieces.
+    eps = float(np.finfo(options.dtype).eps)
+    tolerance = max(singular_tolerance(n, options.dtype), min(n * eps, 2**-13))
+    x, breakdown = solve_on_device(
+        backend, list(system[:5]), system[5], 0, periodic=options.periodic, tolerance=tolerance
+    )
+    found = []
+    if breakdown:
+        piece = rows[breakdown.pivot // 2]
+        found.append(
+            Breakdown(breakdown.system, (piece.start, piece.stop - 1)[breakdown.pivot % 2])
+        )
+    within = (vanished >= 0).any(axis=0) & xp.isfinite(ties).all(axis=(0, 1, 2))
+    if within.any():
+        first = int(within.argmax())
+        pivots = vanished.reshape(len(pieces), -1)[:, first]
+        j = int((pivots >= 0).argmax())
+        found.append(Breakdown(first, rows[j].start + int(pivots[j])))
+        x = xp.where(within, np.nan, x)
+    if found and options.raises:
+        axis = options.axis
+        raise singular(min(found), (*batch[:axis], n, *batch[axis:]), axis, origin)
+    return _Arrays({"x": x})
+
+
+def _ends(backend: Backend, joined: _Arrays, j: int) -> _Arrays:
+    x = joined.named["x"]
+    return _Arrays({"ends": backend.xp.stack([x[(2 * j + k) % len(x)] for k in range(-1, 3)])})
+
+
+def _finish(backend: Backend, axis: int, piece: _Arrays, around: _Arrays) -> Array:
+    xp, named, ends = backend.xp, piece.named, around.named["ends"]
+    # In the solution's own axes, so that it keeps g's order in memory.
+    g, v, w, before, after = (
+        xp.moveaxis(x, -1, axis)
+        for x in (named["g"], named["v"], named["w"], ends[0, ..., None], ends[3, ..., None])
+    )
+    with np.errstate(all="ignore"):
+        x = g - v * before
+        x -= w * after
+        if (unsafe := named.get("unsafe")) is not None:
+            levels = orthogonal.condense(xp, named["rows"], 0).levels
+            lines = xp.moveaxis(x, axis, -1)[None]
+            solved = orthogonal.expand(xp, levels, ends.reshape(4, -1)[:, unsafe])
+            lines[tuple(xp.unravel_index(unsafe, lines.shape[:-1]))] = solved.T
+    return x

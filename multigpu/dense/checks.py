@@ -1,0 +1,28 @@
+"""Refusing wrong shapes, before any work starts."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from multigpu.backend.protocol import Array
+from multigpu.runtime.operands import positive_integer
+
+
+def check_matrix(a: Array, block: object, *, square: bool, stack: bool = False) -> int | None:
+    """Refuse what is not a matrix, or with `stack` a stack. Returns `block`, checked too."""
+    if a.ndim < 2 or (a.ndim > 2 and not stack) or (square and a.shape[-2] != a.shape[-1]):
+        kind = "square matrix" if square else "matrix"
+        wanted = f"a {kind} or a stack of them" if stack else f"one {kind}"
+        raise ValueError(f"a must be {wanted}, not of shape {a.shape}")
+    return None if block is None else positive_integer("block", block)
+
+
+def check_sides(shape: tuple[int, ...], b: Array) -> None:
+    """As in NumPy, b is one vector (n,), or matrices (..., n, k) that broadcast against a."""
+    shapes = f"their shapes are {shape} and {b.shape}"
+    if not b.ndim or shape[-2:] != (b.shape[-2:][0],) * 2:
+        raise ValueError(f"a must be square and b have as many rows, but {shapes}")
+    try:
+        np.broadcast_shapes(shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"the stacks a and b must broadcast, but {shapes}") from None

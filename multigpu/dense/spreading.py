@@ -1,0 +1,127 @@
+"""Running a function of `stacks` over a whole stack, spread by its leading axes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.dense.stacks import Chunk
+from multigpu.runtime.lazy import common_chunks
+from multigpu.runtime.operands import common_dtype
+from multigpu.runtime.parcel import Parcel
+from multigpu.runtime.plan import Chunks, Plan
+from multigpu.runtime.regions import (
+    Pieces,
+    Region,
+    assemble,
+    bring,
+    even_sizes,
+    holders_of,
+    regions_of,
+    shape_of,
+)
+from multigpu.runtime.site import site_of
+from multigpu.runtime.telemetry import Work
+
+
+@dataclass
+class _Outcome(Parcel):
+    results: list[Array]
+    report: Any
+
+    def arrays(self) -> Iterable[Array]:
+        return self.results
+
+
+def over_stack(
+    function: Callable[..., tuple[list[Array], Any]],
+    operands: Sequence[Array],
+    *options: object,
+    shapes: Sequence[tuple[int, int]],
+    flops: float,
+) -> tuple[list[Array], list[tuple[Region, Any]]]:
+    """Finished results, whose matrices have `shapes`, and each chunk's region and small report.
+
+    `flops` is for one real matrix.
+    """
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
+    operands = [x[(None,) * (len(batch) + 2 - x.ndim)] for x in operands]
+    site, dtype = site_of(*operands), common_dtype(*operands)
+    stored_bytes = dtype.itemsize * sum(map(math.prod, shapes))
+
+    def build(plan: Plan) -> tuple[list[Array], list[tuple[Region, Any]]]:
+        chunks: Chunks = tuple((size,) for size in batch)
+        if site.as_dask:
+            chunks = common_chunks(operands, (*batch, *shapes[0]), dtype, (-2, -1))[:-2]
+        if split := math.prod(map(len, chunks)) < len(plan.workers) and all(batch):
+            axis = int(np.argmax(batch))
+            chunks = (
+                *chunks[:axis],
+                even_sizes(batch[axis], len(plan.workers)),
+                *chunks[axis + 1 :],
+            )
+        sources, regions = [plan.source(x) for x in operands], regions_of(chunks)
+
+        jobs, needs = [], Counter[str]()
+        for i, region in enumerate(regions):
+            parts = [_part_of(x.shape, region) for x in operands]
+            near = [w for s, p in zip(sources, parts, strict=True) for w in holders_of(s, p)]
+            near = [worker for worker in near if worker in plan.workers and not split]
+            jobs.append((region, parts, near[0] if near else plan.workers[i % len(plan.workers)]))
+            needs[jobs[-1][2]] += math.prod(shape_of(region)) * stored_bytes
+        plan.reserve(needs)
+
+        handles = []
+        for region, parts, worker in jobs:
+            pieces = [
+                plan.inline(list, bring(plan, source, part, to=worker))
+                for source, part in zip(sources, parts, strict=True)
+            ]
+            count = math.prod(shape_of(region))
+            work = Work(None, count * flops * (4 if dtype.kind == "c" else 1), count * stored_bytes)
+            arguments = function, options, region, dtype, parts, pieces
+            outcome = plan.call(_stack, *arguments, on=worker, work=work)
+            handles += [
+                plan.call(_take, outcome, k, on=worker) for k in (None, *range(len(shapes)))
+            ]
+        stored, step = plan.finish(handles), 1 + len(shapes)
+        results = [
+            site.array(stored[k::step], (*chunks, (m,), (n,)), dtype)
+            for k, (m, n) in enumerate(shapes, start=1)
+        ]
+        return results, list(zip(regions, plan.fetch(stored[::step]), strict=True))
+
+    return site.run(function.__name__, build)
+
+
+def _part_of(shape: tuple[int, ...], region: Region) -> Region:
+    """What an operand that broadcasts gives to a region of the batch."""
+    leading = (
+        slice(0, 1) if size == 1 else span for size, span in zip(shape, region, strict=False)
+    )
+    return *leading, slice(0, shape[-2]), slice(0, shape[-1])
+
+
+def _stack(
+    backend: Backend,
+    function: Callable[..., tuple[list[Array], Any]],
+    options: tuple[object, ...],
+    region: Region,
+    dtype: DType,
+    parts: list[Region],
+    pieces: list[list[Pieces]],
+) -> _Outcome:
+    pairs = zip(pieces, parts, strict=True)
+    operands = [assemble(backend, some, shape_of(part), dtype, True) for some, part in pairs]
+    chunk = Chunk(backend, tuple(span.start for span in region), shape_of(region), dtype)
+    return _Outcome(*function(chunk, *options, *operands))
+
+
+def _take(backend: Backend, outcome: _Outcome, index: int | None) -> Any:
+    return outcome.report if index is None else outcome.results[index]
