@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -102,6 +102,9 @@ class Backend(Protocol):
 
     def copy(self, a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> None:
         """Copy `band` of `a` and zero the rest of `out`, adding each column's 1-norm to `sums`."""
+
+    def load(self, a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:
+        """A `copy` in the fewest calls, and a function that waits for it and gives its 1-norm."""
 
     # Ordering
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,17 +20,28 @@ CPU: Backend = CpuBackend()
 
 def cuda_backend(device: int | None = None) -> CudaBackend:
     """This process's backend for a GPU, by default the current one."""
+    return _cuda().on_device(device)
+
+
+@cache
+def _cuda() -> Any:
     try:
         import multigpu.backend.cuda.backend as cuda
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"working on a GPU needs {error.name}; install multigpu with its cuda12 or cuda13 extra"
         ) from error
-    return cuda.on_device(device)
+    return cuda
+
+
+def is_cupy(x: object) -> bool:
+    return type(x).__module__ == "cupy" and type(x).__name__ == "ndarray"
 
 
 def gpu_of(x: Any) -> int | None:
     """The GPU that holds `x`, or None if it is not on one."""
+    if is_cupy(x):
+        return x.data.device_id  # several times quicker than asking by DLPack
     if not isinstance(x, np.ndarray) and hasattr(x, "__dlpack_device__"):
         kind, device = x.__dlpack_device__()
         return int(device) if kind in _DLPACK_CUDA else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ class Options(NamedTuple):
     raises: bool
 
 
+@lru_cache
 def singular_tolerance(n: int, dtype: DType) -> float:
     """The size, relative to its column, at which one of n pivots is only rounding error."""
     return float(np.finfo(dtype).eps) * min(4 * n**0.5, 256)
@@ -27,7 +29,7 @@ def solve_block(
     backend: Backend, origin: tuple[int, ...], options: Options, *operands: Array
 ) -> Array:
     dtype, axis, periodic, raises = options
-    *diagonals, b = (on_device(backend, x, dtype) for x in operands)
+    *diagonals, b = [on_device(backend, x, dtype) for x in operands]
     x, breakdown = solve_on_device(backend, diagonals, b, axis, periodic=periodic)
     if breakdown and raises:
         raise singular(breakdown, x.shape, axis, origin)

@@ -24,7 +24,7 @@ def factor_panel(backend: Backend, column: Column) -> None:
     if (failed := backend.potrf(column.diagonal)) is not None:
         raise NotPositiveDefiniteError(column.start + failed)
     # L[k+1:, k] = A[k+1:, k] L[k, k]^-H
-    if column.below.size:
+    if column.top + len(column.data) > column.stop:
         backend.trsm(column.diagonal, column.below, lower=True, trans="C", right=True)
 
 

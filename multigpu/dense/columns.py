@@ -40,6 +40,8 @@ class Column(Parcel):
         return self.start + self.data.shape[1]
 
     def rows(self, start: int, stop: int | None = None) -> Array:
+        if start == self.top and (stop is None or stop - start >= len(self.data)):
+            return self.data
         return self.data[start - self.top : None if stop is None else stop - self.top]
 
     @property

@@ -77,7 +77,8 @@ def extract(
         )
         for (group, worker), size in zip(groups, widths, strict=True)
     ]  # fmt: skip
-    return plan.finish(handles), (widths, (rows,)) if triangle.adjoint else ((rows,), widths)
+    chunks = (widths, (rows,)) if triangle.adjoint else ((rows,), widths)
+    return plan.finish(plan.as_chunks(handles, chunks)), chunks
 
 
 def _extract(

@@ -100,8 +100,8 @@ class Stored:
             options = self.layout, columns, sweeps, b, dtype
             return substitution.solve(plan, *options, probe_eps=eps, in_groups=site.as_dask)
 
-        stored, widths, suspicion = site.run("solve", build)
-        return site.array(stored, ((len(b),), widths)[: b.ndim], dtype), suspicion
+        stored, chunks, suspicion = site.run("solve", build)
+        return site.array(stored, chunks, dtype), suspicion
 
     def _confirm(self, suspicion: Suspicion, sweeps: Sequence[Sweep]) -> float:
         """The reciprocal condition number, from one solve with the adjoint."""

@@ -7,14 +7,16 @@ and returns without waiting. The device's queue then hides the scheduler, and th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from multigpu.backend.protocol import Array, Backend, Band, DType
 from multigpu.dense.columns import Column, Panel, Shard, check_stamp
 from multigpu.dense.loading import Reading, checked, copy_column, load
-from multigpu.runtime.immediate import ImmediatePlan
+from multigpu.runtime.immediate import HERE, ImmediatePlan
 from multigpu.runtime.layout import Layout
+from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plan import Handle, Plan, Source
 from multigpu.runtime.regions import Pieces
 from multigpu.runtime.telemetry import Work
@@ -43,7 +45,7 @@ def factorize(
 ) -> tuple[Layout, list[Handle]]:
     """The factor's layout and its finished columns."""
     reading = Reading("a", method.reads, dtype)
-    if isinstance(plan, ImmediatePlan) and block is None and a.size and not hasattr(a, "dask"):
+    if isinstance(plan, ImmediatePlan) and block is None and a.size and not is_dask(a):
         worth_blocking = plan.backend_name == "cuda" and min(a.shape) >= method.blocked_from
         if a.shape[0] >= a.shape[1] and not worth_blocking:
             return _at_once(plan, method, a, reading)
@@ -148,9 +150,16 @@ def _at_once(
     plan: ImmediatePlan, method: Method, a: Array, reading: Reading
 ) -> tuple[Layout, list[Handle]]:
     """The whole matrix as one panel, on the caller's stream: one call of LAPACK or cuSOLVER."""
-    plan.reserve({plan.workers[0]: a.size * reading.dtype.itemsize})
-    whole = slice(0, a.shape[0]), slice(0, a.shape[1])
-    copy = copy_column(plan.backend, reading, whole, [Pieces([(whole, a)])])
-    column = checked(plan.backend, reading, *copy)
-    method.factor_panel(plan.backend, column)
-    return Layout.cyclic(a.shape, a.shape[1], plan.workers), [column]
+    plan.reserve({HERE: a.size * reading.dtype.itemsize})
+    backend = plan.backend
+    data, norm = backend.load(backend.asarray(a), reading.dtype, reading.band)
+    column = Column(0, 0, data)
+    try:
+        method.factor_panel(backend, column)
+    finally:
+        # Checked only now, so that the device does not wait for the host in between.
+        column.norm = norm()
+        if not math.isfinite(column.norm):
+            whole = slice(0, a.shape[0]), slice(0, a.shape[1])
+            checked(backend, reading, *copy_column(backend, reading, whole, [Pieces([(whole, a)])]))
+    return Layout(a.shape, (0, a.shape[1]), (HERE,)), [column]

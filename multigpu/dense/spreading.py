@@ -90,11 +90,11 @@ def over_stack(
             handles += [
                 plan.call(_take, outcome, k, on=worker) for k in (None, *range(len(shapes)))
             ]
-        stored, step = plan.finish(handles), 1 + len(shapes)
-        results = [
-            site.array(stored[k::step], (*chunks, (m,), (n,)), dtype)
-            for k, (m, n) in enumerate(shapes, start=1)
-        ]
+        step, grids = 1 + len(shapes), [(*chunks, (m,), (n,)) for m, n in shapes]
+        for k, own in enumerate(grids, start=1):
+            handles[k::step] = plan.as_chunks(handles[k::step], own)
+        stored = plan.finish(handles)
+        results = [site.array(stored[k::step], own, dtype) for k, own in enumerate(grids, start=1)]
         return results, list(zip(regions, plan.fetch(stored[::step]), strict=True))
 
     return site.run(function.__name__, build)

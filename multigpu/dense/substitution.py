@@ -15,7 +15,7 @@ from multigpu.dense.loading import Reading, checked, copy_column
 from multigpu.errors import SingularMatrixError
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Handle, Plan
+from multigpu.runtime.plan import Chunks, Handle, Plan
 from multigpu.runtime.regions import Pieces, Region, bring, spans
 from multigpu.runtime.telemetry import Work
 
@@ -82,7 +82,7 @@ class _Sides(Parcel):
 
 class Solution(NamedTuple):
     stored: list[Handle]
-    widths: tuple[int, ...]
+    chunks: Chunks
     suspicion: Suspicion | None
 
 
@@ -131,8 +131,9 @@ def solve(
         results.append(plan.call(_result, sides, widths[g], b.ndim, on=end))
         reports.append(plan.call(_report, sides, probes, probe_eps, on=last))
 
-    report, *stored = plan.finish([reports[0], *results])
-    return Solution(stored, widths, plan.fetch([report])[0] if probe_eps else None)
+    chunks = ((n,), widths)[: b.ndim]
+    report, *stored = plan.finish([reports[0], *plan.as_chunks(results, chunks)])
+    return Solution(stored, chunks, plan.fetch([report])[0] if probe_eps else None)
 
 
 def _cost(

@@ -64,7 +64,7 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
             work = Work(bytes=math.prod(shape) * dtype.itemsize)
             arguments = pieces, shape, dtype, unchanged
             handles.append(plan.call(assemble, *arguments, on=worker, work=work, movable=True))
-        return site.array(plan.finish(handles), target, dtype)
+        return site.array(plan.finish(plan.as_chunks(handles, target)), target, dtype)
 
     return site.run("asarray", build)
 

@@ -111,6 +111,17 @@ class GraphPlan:
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         return Task(None, function, *map(_node, args))
 
+    def as_chunks(self, handles: Sequence[Handle], chunks: Chunks) -> list[Handle]:
+        # Under any other keys, each use of the array would pay for an alias task on each chunk.
+        name = f"{self._operation}-{uuid.uuid4().hex}"
+        keys = [(name, *place) for place in grid(chunks)]
+        for handle, key in zip(handles, keys, strict=True):
+            task = self._tasks.pop(handle.key)
+            self._tasks[key] = Task(key, task.func, *task.args)
+            for values in self._notes.values():
+                values[key] = values.pop(handle.key)
+        return [TaskRef(key) for key in keys]
+
     def finish(self, handles: Sequence[Handle]) -> list[Handle]:
         if not handles:
             return []
@@ -173,7 +184,7 @@ class ClusterSite:
         return bool(addresses - self.team.addresses())
 
     def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
-        return dask_array(stored, chunks, self.meta(len(chunks), dtype))
+        return dask_array(stored[0].key[0], stored, chunks, self.meta(len(chunks), dtype))
 
     def meta(self, ndim: int, dtype: DType) -> Array:
         """An empty array of the chunks' type, or NumPy's on a client that has no GPU."""

@@ -59,6 +59,9 @@ class ImmediatePlan:
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         return function(*args)
 
+    def as_chunks(self, handles: Sequence[Handle], chunks: Chunks) -> list[Handle]:
+        return list(handles)
+
     def finish(self, handles: Sequence[Handle]) -> list[Handle]:
         return list(handles)
 
@@ -86,7 +89,9 @@ class ProcessSite:
         if not self.as_dask:
             (whole,) = stored
             return whole
-        return dask_array(stored, chunks, self.meta(len(chunks), dtype))
+        return dask_array(
+            f"multigpu-{uuid.uuid4().hex}", stored, chunks, self.meta(len(chunks), dtype)
+        )
 
     def meta(self, ndim: int, dtype: DType) -> Array:
         with self.backend.task():
@@ -96,10 +101,9 @@ class ProcessSite:
         """Dropping the handles frees them."""
 
 
-def dask_array(blocks: Sequence[Any], chunks: Chunks, meta: Array) -> Array:
+def dask_array(name: str, blocks: Sequence[Any], chunks: Chunks, meta: Array) -> Array:
     """The Dask array whose chunks, in C order, are these arrays or futures."""
     import dask.array as da
 
-    name = f"multigpu-{uuid.uuid4().hex}"
     graph = {(name, *place): block for place, block in zip(grid(chunks), blocks, strict=True)}
     return da.Array(graph, name, chunks, meta=meta)

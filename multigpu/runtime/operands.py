@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, DType
-from multigpu.backend.select import backend_of, gpu_of
+from multigpu.backend.select import backend_of, gpu_of, is_cupy
 
 _PYTHON_SCALARS = (bool, int, float, complex)
 
@@ -23,6 +23,8 @@ def is_dask(x: object) -> bool:
 
 def as_operand(x: Any, name: str) -> Array:
     """`x` as a NumPy, CuPy or Dask array of numbers, without a copy where it is one."""
+    if is_cupy(x):
+        return x
     if is_dask(x):
         if any(math.isnan(size) for size in x.shape):
             raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
@@ -64,8 +66,8 @@ def common_dtype(*operands: Any) -> DType:
     return np.dtype(("fd", "FD")[is_complex][double or not arrays])
 
 
-def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 

@@ -69,6 +69,9 @@ class Plan(Protocol):
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         """``function(*args)``, evaluated inside the task that takes it."""
 
+    def as_chunks(self, handles: Sequence[Handle], chunks: Chunks) -> list[Handle]:
+        """Declare that these calls, which no other reads, give an array's chunks in C order."""
+
     def finish(self, handles: Sequence[Handle]) -> list[Handle]:
         """Run the calls, raise their errors, and keep these results where they are."""
 

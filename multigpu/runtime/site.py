@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from multigpu.backend.protocol import Array
-from multigpu.backend.select import CPU, backend_of
+from multigpu.backend.select import CPU, backend_of, is_cupy
 from multigpu.runtime.cluster import current_workers, gpu_cluster_is_up
 from multigpu.runtime.graph import ClusterSite
 from multigpu.runtime.immediate import ProcessSite
@@ -20,6 +20,8 @@ _LARGE_BYTES = 2**27
 
 def site_of(*operands: Array, factor: Where | None = None) -> Where:
     """The site for these operands, and for a factor that lives at `factor`."""
+    if factor is None and all(map(is_cupy, operands)):
+        return ProcessSite(backend_of(*operands))
     if isinstance(factor, ClusterSite):
         return factor
     as_dask = any(map(is_dask, operands)) or bool(factor and factor.as_dask)

@@ -1,5 +1,7 @@
 """Who holds what, and what passes through the client."""
 
+import gc
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -32,6 +34,7 @@ class Census(WorkerPlugin):
 
 @pytest.mark.parametrize("chunks", [(32, 512), (128, 128), (512, 16)])
 def test_no_worker_holds_the_whole_matrix_or_factor(team, monkeypatch, chunks):
+    gc.collect()
     assert eventually(lambda: not stored_keys(team))
     matrix, workers = definite(512), len(team.devices)
     a, b = mg.asarray(matrix, chunks=chunks), da.ones(512, chunks=128)

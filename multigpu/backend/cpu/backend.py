@@ -31,6 +31,7 @@ class CpuBackend:
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
+    load = staticmethod(matrices.load)
     gemm = staticmethod(blas.gemm)
     herk = staticmethod(blas.herk)
     trsm = staticmethod(blas.trsm)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from math import factorial
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from multigpu.backend import careful_expm, taylor
 from multigpu.backend.protocol import Array, DType
 
-_SLICE_BYTES = 2**17
+_SLICE_BYTES = 2**18
 """The powers of a slice stay in cache."""
 
 
@@ -40,17 +41,15 @@ def _expm(a: Array) -> tuple[Array, Array]:
 
     halvings = taylor.halvings_for(norm, radius)
     squarings += halvings
-    scale = _halved(halvings, a.dtype)
-    x = [power * scale**k for k, power in enumerate(powers, start=1)]
+    powers *= _halved(halvings, a.dtype) ** np.arange(1, 5, dtype=np.int8)[:, None, None, None]
 
-    # F = exp(X) - I by Horner's rule in X^4
-    f = x[3] * (1 / factorial(degree))
-    for k in range(degree - 4, -1, -4):
-        for j in (3, 2, 1):
-            f += x[j - 1] * (1 / factorial(k + j))
-        if k:
-            _diagonal(f)[...] += 1 / factorial(k)
-            f = f @ x[3]
+    # F = exp(X) - I by Horner's rule in X^4, whose coefficients are cubics in X
+    terms = np.tensordot(_coefficients(degree, np.finfo(a.dtype).dtype), _parts(powers), 1)
+    *lower, f = terms.view(a.dtype).reshape(-1, *a.shape)
+    for k, term in reversed(list(enumerate(lower, start=1))):
+        _diagonal(f)[...] += 1 / factorial(4 * k)
+        f = f @ powers[3]
+        f += term
 
     watched = squarings.max() >= taylor.WATCHED_SQUARINGS or np.abs(a).max() > taylor.WATCHED_ENTRY
     f, sizes = _square(f, squarings, watched)
@@ -58,12 +57,21 @@ def _expm(a: Array) -> tuple[Array, Array]:
     return f, taylor.is_unstable(sizes, a.shape[-1]) if watched else np.zeros(len(a), bool)
 
 
-def _powers(a: Array) -> tuple[list[Array], Array]:
+@cache
+def _coefficients(degree: int, dtype: DType) -> Array:
+    """Row q multiplies X to X^4, and gives the term of X^(4 q) without its constant."""
+    table = np.array([1 / factorial(k) for k in range(1, degree + 1)], dtype).reshape(-1, 4)
+    table[:-1, 3] = 0
+    return table
+
+
+def _powers(a: Array) -> tuple[Array, Array]:
     """A to A^4, and the squared Frobenius norm of the last."""
-    powers = [a]
-    for _ in range(3):
-        powers.append(powers[-1] @ a)
-    return powers, np.square(_parts(powers[3])).sum(axis=1)
+    powers = np.empty((4, *a.shape), a.dtype)
+    powers[0] = a
+    for k in range(3):
+        np.matmul(powers[k], a, out=powers[k + 1])
+    return powers, np.vecdot(_parts(powers[3]), _parts(powers[3]))
 
 
 def _square(f: Array, squarings: Array, watched: bool) -> tuple[Array, Array]:

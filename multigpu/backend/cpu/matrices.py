@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from multigpu.backend.protocol import WHOLE, Array, Band, DType
@@ -25,3 +27,9 @@ def copy(a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> Non
         if sums is not None:
             with np.errstate(over="ignore", invalid="ignore"):
                 sums[these] += np.abs(block).sum(axis=0, dtype=np.float64)
+
+
+def load(a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:
+    out, sums = empty(len(a), a.shape[1], dtype), np.zeros(a.shape[1])
+    copy(a, out=out, band=band, sums=sums)
+    return out, lambda: float(sums.max())

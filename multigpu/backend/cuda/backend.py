@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -13,9 +11,10 @@ import cupy
 import numpy as np
 
 from multigpu.backend.cuda import banded, blas, expm, lapack, matrices, stacks, staging
+from multigpu.backend.cuda.claim import Claim
 from multigpu.backend.cuda.ipc import Ipc
-from multigpu.backend.cuda.streams import EventTimer, Lanes
-from multigpu.backend.protocol import Array, BackendName, Memory, Timer, Trans
+from multigpu.backend.cuda.streams import Lanes
+from multigpu.backend.protocol import Array, BackendName, Memory, Trans
 from multigpu.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -36,6 +35,7 @@ class CudaBackend:
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
+    load = staticmethod(matrices.load)
     swap_rows = staticmethod(lapack.swap_rows)
     pivots = staticmethod(lapack.pivots)
     swaps = staticmethod(lapack.swaps)
@@ -101,28 +101,8 @@ class CudaBackend:
                 x = getattr(x, resolve)() if hasattr(x, resolve) else x
             return cupy.from_dlpack(x)
 
-    @contextmanager
-    def task(self, *, timed: bool = False) -> Iterator[Timer]:
-        timer = EventTimer()
-        with self._lock, cupy.cuda.Device(self.device):
-            outer, self._lanes.timer = self._lanes.timer, timer if timed else None
-            stream = cupy.cuda.get_current_stream()
-            start = stream.record(cupy.cuda.Event()) if timed else None
-            try:
-                yield timer
-            except BaseException as error:
-                with suppress(cupy.cuda.runtime.CUDARuntimeError):
-                    self._lanes.drain()
-                if isinstance(error, MemoryError):
-                    raise self.explain(error) from None
-                raise
-            finally:
-                self._lanes.timer = outer
-            self.tidy()
-            if timed:
-                end = stream.record(cupy.cuda.Event())
-                timer.intervals = timer.intervals or [(start, end)]
-                end.synchronize()
+    def task(self, *, timed: bool = False) -> Claim:
+        return Claim(self.device, self._lock, self._lanes, self.explain, timed)
 
     def gemm(
         self, a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N"

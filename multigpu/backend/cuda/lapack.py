@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolverDn
 
-from multigpu.backend.cuda import programs
+from multigpu.backend.cuda import programs, staging
 from multigpu.backend.cuda.blas import LOWER
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.cuda.matrices import leading_dimension
@@ -17,6 +17,7 @@ from multigpu.backend.protocol import Array
 
 _DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _SWAP_THREADS = 512
+_INFO_BYTES = 512  # keeps the workspace after it aligned
 
 
 @cache
@@ -27,10 +28,10 @@ def _default_parameters() -> int:
 def _run(routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int]) -> int | None:
     """Call a factorization and wait for it. Returns the pivot that it reports, from 0."""
     on_device, on_host = workspace
-    device, host = cupy.cuda.alloc(on_device), np.empty(on_host, np.uint8)
-    info = cupy.empty((), np.int32)
-    routine(*arguments, device.ptr, on_device, host.ctypes.data, on_host, info.data.ptr)
-    status = int(info.get())
+    memory, host = cupy.cuda.alloc(_INFO_BYTES + on_device), np.empty(on_host, np.uint8)
+    info, device = memory.ptr, memory.ptr + _INFO_BYTES
+    routine(*arguments, device, on_device, host.ctypes.data if on_host else 0, on_host, info)
+    status = int.from_bytes(staging.read(info, 4), "little", signed=True)
     if status < 0:
         raise RuntimeError(f"cuSOLVER refused argument {-status} of {routine.__name__}")
     return status - 1 if status else None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import cupy
+from collections.abc import Callable
 
-from multigpu.backend.cuda import programs
+import cupy
+import numpy as np
+
+from multigpu.backend.cuda import programs, staging
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.protocol import WHOLE, Array, Band, DType
 
@@ -26,6 +29,7 @@ def leading_dimension(a: Array) -> int:
 
 
 def copy(a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> None:
+    """`sums` may be an address."""
     rows, columns = a.shape
     if not (rows and columns):
         return
@@ -36,3 +40,11 @@ def copy(a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> Non
     source = a, a.strides[0] // size, a.strides[1] // size
     arguments = (*source, out, leading_dimension(out), rows, columns, *band, sums)
     kernel(programs.matrices(a.dtype), "copy_band")((blocks,), (32, 8), arguments)
+
+
+def load(a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:
+    columns = a.shape[1]
+    out, sums = empty(len(a), columns, dtype), cupy.cuda.alloc(8 * columns)
+    sums.memset_async(0, 8 * columns, cupy.cuda.get_current_stream())
+    copy(a, out=out, band=band, sums=sums.ptr)
+    return out, lambda: float(staging.read(sums.ptr, 8 * columns).view(np.float64).max())

@@ -25,7 +25,7 @@ OPTIONS = ("--std=c++17",)
 class Access(Enum):
     """How a thread's rows reach its registers: see kernels/runs.cuh."""
 
-    STRIDED, PACKETS, STAGED = range(3)
+    STRIDED, PACKETS, STAGED, ABREAST = range(4)
 
 
 class Program(NamedTuple):
@@ -52,6 +52,7 @@ def _program(file: str, dtype: DType, **macros: float) -> Program:
     return Program(file, dtype, tuple(macros.items()))
 
 
+@cache
 def matrices(dtype: DType) -> Program:
     return Program("matrices.cu", dtype)
 
@@ -109,7 +110,9 @@ def banded_shapes(dtype: DType, reach: int) -> tuple[tuple[int, ...], tuple[int,
 
 def banded(dtype: DType, reach: int, rows: int, threads: int, access: Access) -> Program:
     # A thread keeps its rows, and nearly as much again in eliminated form.
-    registers = 44 + rows * dtype.itemsize * (7 if reach == 1 else 24) // 4
+    registers = 42 + rows * dtype.itemsize * (7 if reach == 1 else 24) // 4
+    if registers < 160 and threads > 128:
+        registers = min(registers, 128)  # a few spills cost less than a lone block
     shape = {"ROWS": rows, "THREADS": threads, "BLOCKS_PER_SM": _resident(threads, registers)}
     return _program("banded.cu", dtype, REACH=reach, ACCESS=access.value, **shape)
 
@@ -148,9 +151,9 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
         for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3
             lengths, blocks = banded_shapes(dtype, reach)
             for rows, threads, access in product(lengths, blocks, Access):
-                if access != Access.PACKETS or rows == lengths[-1]:
+                if access in (Access.STRIDED, Access.STAGED) or rows == lengths[-1]:
                     yield banded(dtype, reach, rows, threads, access)
-            yield from (banded_long(dtype, reach, a) for a in (Access.STRIDED, Access.PACKETS))
+            yield from (banded_long(dtype, reach, a) for a in Access if a != Access.STAGED)
         blocks = shared_shapes(dtype)[1]
         for threads, access in product(blocks, Access):
             if access != Access.STAGED or threads == blocks[0]:

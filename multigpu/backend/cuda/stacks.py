@@ -48,22 +48,29 @@ def potrf(handles: Handles, a: Array) -> Array:
 
 def getrf(handles: Handles, a: Array) -> Array:
     count, m, n = a.shape
-    if m < n or (m > n and not _one_by_one(a)):  # cuBLAS takes square matrices only
+    if m >= n and _one_by_one(a):
+        return _orders(a, cupy.stack([lapack.getrf(handles("solver"), x)[0][:, 0] + 1 for x in a]))
+    if m != n:  # cuBLAS takes square matrices only
         return columnwise.getrf(cupy, a)
-    if _one_by_one(a):
-        pivots = cupy.stack([lapack.getrf(handles("solver"), x)[0][:, 0] + 1 for x in a])
-    else:
-        pivots, info, pointers = (
-            cupy.empty((count, n), np.int32),
-            cupy.empty(count, np.int32),
-            _pointers(a),
-        )
-        routine = getattr(cublas, f"{blas.PREFIX[a.dtype.char]}getrf_batched")
-        for matrices, swaps, status, size in _batches(pointers, pivots, info):
-            routine(handles("blas"), n, matrices, n, swaps, status, size)
-    order = cupy.empty((count, m), np.int64)
-    row_orders = kernel(programs.matrices(a.dtype), "row_orders")
-    row_orders((-(-count // 64),), (64,), (cupy.ascontiguousarray(pivots), count, m, n, order))
+
+    original, pointers = a.copy(), _pointers(a)
+    pivots, info = cupy.empty((count, n), np.int32), cupy.empty(count, np.int32)
+    routine = getattr(cublas, f"{blas.PREFIX[a.dtype.char]}getrf_batched")
+    for matrices, swaps, status, size in _batches(pointers, pivots, info):
+        routine(handles("blas"), n, matrices, n, swaps, status, size)
+    order = _orders(a, pivots)
+    # After a zero pivot, what cuBLAS leaves is not a factorization of the matrix.
+    if (singular := cupy.flatnonzero(info)).size:
+        again = original[singular]
+        order[singular] = columnwise.getrf(cupy, again)
+        a[singular] = again
+    return order
+
+
+def _orders(a: Array, pivots: Array) -> Array:
+    order, count = cupy.empty(a.shape[:2], np.int64), len(a)
+    arguments = cupy.clip(pivots, 1, a.shape[1]), *a.shape, order
+    kernel(programs.matrices(a.dtype), "row_orders")((-(-count // 64),), (64,), arguments)
     return order
 
 

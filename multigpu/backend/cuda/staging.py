@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import cupy
 import numpy as np
@@ -15,23 +16,28 @@ _SLOT_BYTES = 2**23
 _COPIERS = 4
 """One thread fills pinned memory at a fraction of the rate at which the GPU empties it."""
 
+_TO_HOST = cupy.cuda.runtime.memcpyDeviceToHost
 _per_thread = threading.local()
 
 
-def _pinned(size: int) -> Array:
-    """This thread's buffer of `size` bytes."""
-    buffers = vars(_per_thread)
-    if str(size) not in buffers:
-        buffers[str(size)] = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
-    return buffers[str(size)]
+def _pinned(size: int) -> tuple[Array, int]:
+    """This thread's buffer of `size` bytes, and its address."""
+    buffers: dict[Any, tuple[Array, int]] = vars(_per_thread)
+    if size not in buffers:
+        buffer = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+        buffers[size] = buffer, buffer.ctypes.data
+    return buffers[size]
 
 
-def read_byte(address: int) -> int:
-    """Wait for the current stream, and read one byte of device memory."""
-    buffer, stream, runtime = _pinned(1), cupy.cuda.get_current_stream(), cupy.cuda.runtime
-    runtime.memcpyAsync(buffer.ctypes.data, address, 1, runtime.memcpyDeviceToHost, stream.ptr)
+def read(address: int, size: int) -> Array:
+    """Wait for the current stream, and read device memory. The next read reuses the bytes."""
+    (buffer, target), stream = (
+        _pinned(max(1 << size.bit_length(), 2**12)),
+        cupy.cuda.get_current_stream(),
+    )
+    cupy.cuda.runtime.memcpyAsync(target, address, size, _TO_HOST, stream.ptr)
     stream.synchronize()
-    return int(buffer[0])
+    return buffer[:size]
 
 
 @cache
@@ -59,7 +65,7 @@ def _upload_rows(x: Array) -> Array:
 
     def send(start: int) -> None:
         part, runtime = x[start : start + step], cupy.cuda.runtime
-        slot = _pinned(_SLOT_BYTES)[: part.nbytes]
+        slot = _pinned(_SLOT_BYTES)[0][: part.nbytes]
         slot.view(x.dtype).reshape(part.shape)[...] = part
         runtime.setDevice(device)
         target = out.data.ptr + start * row_bytes

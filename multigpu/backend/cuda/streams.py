@@ -95,8 +95,9 @@ class Lanes:
             self._in_flight.append((end.event, uses))
 
     def tidy(self) -> None:
-        with self._in_flight_lock:
-            self._in_flight = [entry for entry in self._in_flight if not entry[0].done]
+        if self._in_flight:
+            with self._in_flight_lock:
+                self._in_flight = [entry for entry in self._in_flight if not entry[0].done]
 
     def drain(self) -> None:
         for stream in self._streams:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -22,24 +22,19 @@ Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 """An operand's shape, its strides in bytes, and its address modulo 16."""
 
 
-@cache
-def _opaque(size: int) -> DType:
-    return np.dtype([("bytes", np.uint64, (size // 8,))])
-
-
 def by_value(pointers: Sequence[int], rest: bytes) -> Array:
     """A struct that begins with `pointers`, as a kernel's argument."""
     packed = struct.pack(f"{len(pointers)}Q", *pointers) + rest
-    return np.frombuffer(packed, _opaque(len(packed)))
+    return np.frombuffer(packed, f"V{len(packed)}")
 
 
 def indices(*values: int) -> bytes:
     return struct.pack(f"{len(values)}q", *values)
 
 
-def tiling(rows: int, parts: int, along: int, across: int, floor: float) -> bytes:
+def tiling(rows: int, parts: int, along: int, across: int, floor: float, ahead: int = 0) -> bytes:
     """A `Tiling`, after its pointer."""
-    return indices(parts, *divmod(rows, parts), along, across) + struct.pack("d", floor)
+    return indices(parts, *divmod(rows, parts), along, across, ahead) + struct.pack("d", floor)
 
 
 class Systems:
@@ -102,7 +97,9 @@ class Systems:
         """The best way to move these operands, given whether every thread's run is `full`."""
         if full and all(self._aligned[operands]):
             return Access.PACKETS
-        return Access.STAGED if staging and all(self._end_to_end[operands]) else Access.STRIDED
+        if staging and all(self._end_to_end[operands]):
+            return Access.STAGED
+        return Access.ABREAST if full else Access.STRIDED
 
     def argument(self, operands: Sequence[Array]) -> Array:
         pointers = [x.data.ptr + offset for x, offset in zip(operands, self._offsets, strict=True)]

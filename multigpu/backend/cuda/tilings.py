@@ -10,6 +10,7 @@ from multigpu.backend.cuda.programs import Program
 from multigpu.backend.cuda.systems import Systems, tiling
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
+_PREFETCH_BYTES = 0
 _ALL, _SIDES = slice(None), slice(-2, None)
 
 
@@ -43,6 +44,12 @@ def _fit(systems: Systems, along: int, choices: tuple[int, ...]) -> tuple[int, i
     return None
 
 
+def _ahead(systems: Systems) -> int:
+    return (
+        _PREFETCH_BYTES // (systems.n * systems.dtype.itemsize * (2 * systems.reach + 2)) // 16 * 16
+    )
+
+
 def _whole_systems(
     systems: Systems, program: Program, rows: int, along: int, across: int, floor: float
 ) -> Launch:
@@ -50,7 +57,11 @@ def _whole_systems(
     teams = -(-systems.count >> across)
     grid = -(-(teams << along + across) // threads)
     return Launch(
-        program, (grid,), (threads,), tiling(rows, 1 << along, along, across, floor), 1 << along
+        program,
+        (grid,),
+        (threads,),
+        tiling(rows, 1 << along, along, across, floor, _ahead(systems)),
+        1 << along,
     )
 
 

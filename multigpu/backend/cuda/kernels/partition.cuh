@@ -35,7 +35,7 @@ struct Partition {
     const auto inside = [&](int operand) {
       const int offset = operand == RIGHT_SIDE ? 0 : operand - REACH;
       return [=](int slot) {
-        if (ACCESS == PACKETS && slot + offset >= 0 && slot + offset < SLOTS) return true;
+        if (FULL && slot + offset >= 0 && slot + offset < SLOTS) return true;
         return offset < 0 ? slot + offset + above >= 0 : offset == 0 || slot + offset < below;
       };
     };

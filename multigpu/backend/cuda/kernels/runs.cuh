@@ -2,6 +2,8 @@
 #define STRIDED 0  // entry by entry, whatever the layout
 #define PACKETS 1  // in wide loads: runs are full, contiguous and aligned
 #define STAGED 2   // coalesced, and dealt out through shared memory: a warp's runs lie end to end
+#define ABREAST 3  // entry by entry, and runs are full
+constexpr bool FULL = ACCESS == PACKETS || ACCESS == ABREAST;
 
 template <int COUNT>
 struct Run {
@@ -16,8 +18,8 @@ struct Run {
 
   // `flat` is the system's number, and `stages` has room for every warp of the block.
   __device__ Run(const Systems& systems, Index flat, Index start, int first, Scalar* stages)
-      : start(start), first(ACCESS == PACKETS ? 0 : first) {
-    end = ACCESS == PACKETS ? COUNT : max(min(systems.n - start, Index(COUNT)), Index(0));
+      : start(start), first(FULL ? 0 : first) {
+    end = FULL ? COUNT : max(min(systems.n - start, Index(COUNT)), Index(0));
     if (ACCESS != STAGED) return;
     const int mine = int(flat - from_lane(flat, 0)) * int(systems.n) + int(start);
     shift = mine - from_lane(mine + first, 0);
@@ -37,7 +39,21 @@ struct Run {
     } else if (ACCESS == STAGED) {
       UNROLLED(k, COUNT) values[k] = turn(k) < total ? from[turn(k) - shift] : Scalar(0);
     } else {
-      UNROLLED(k, COUNT) values[k] = holds(k) && wanted(k) ? system.at(operand, start + k) : Scalar(0);
+      from = &system.at(operand, start);
+      UNROLLED(k, COUNT) {
+        values[k] = holds(k) && wanted(k) ? *from : Scalar(0);
+        from += system.all.step[operand];
+      }
+    }
+  }
+
+  // Asks the L2 cache for the same run of a `later` system, a request for each sector, so that
+  // memory stays busy while the few blocks that fit a multiprocessor are computing.
+  __device__ void prefetch(const System& later, int operand, int across) const {
+    constexpr int SECTOR = 32 / sizeof(Scalar);
+    UNROLLED(j, (COUNT + SECTOR - 1) / SECTOR) {
+      const int k = first + j * SECTOR + across % SECTOR;
+      if (k < end) asm volatile("prefetch.global.L2 [%0];" ::"l"(&later.at(operand, start + k)));
     }
   }
 
@@ -68,7 +84,11 @@ struct Run {
       if (!from_lane(int(owner), 0)) return;
       UNROLLED(k, COUNT) if (turn(k) < total) to[turn(k) - shift] = staged(turn(k));
     } else {
-      UNROLLED(k, COUNT) if (owner && holds(k)) system.at(SOLUTION, start + k) = values[k];
+      to = &system.at(SOLUTION, start);
+      UNROLLED(k, COUNT) {
+        if (owner && holds(k)) *to = values[k];
+        to += system.all.step[SOLUTION];
+      }
     }
   }
 

@@ -1,0 +1,53 @@
+"""One task's hold on a GPU. A class rather than a generator, as it precedes every launch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import cupy
+
+from multigpu.backend.cuda.streams import EventTimer, Lanes
+
+
+class Claim:
+    def __init__(
+        self,
+        device: int,
+        lock: threading.RLock,
+        lanes: Lanes,
+        explain: Callable[[MemoryError], MemoryError],
+        timed: bool,
+    ) -> None:
+        self._device, self._lock, self._lanes = device, lock, lanes
+        self._explain, self._timed, self._timer = explain, timed, EventTimer()
+
+    def __enter__(self) -> EventTimer:
+        self._previous = cupy.cuda.runtime.getDevice()
+        if self._previous != self._device:
+            cupy.cuda.runtime.setDevice(self._device)
+        if self._timed:
+            self._start = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
+        self._lock.acquire()
+        self._outer, self._lanes.timer = self._lanes.timer, self._timer if self._timed else None
+        return self._timer
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                with suppress(cupy.cuda.runtime.CUDARuntimeError):
+                    self._lanes.drain()
+                if isinstance(error, MemoryError) and (ours := self._explain(error)) is not error:
+                    raise ours from None
+                return
+            self._lanes.tidy()
+            if self._timed:
+                end = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
+                self._timer.intervals = self._timer.intervals or [(self._start, end)]
+                end.synchronize()
+        finally:
+            self._lanes.timer = self._outer
+            self._lock.release()
+            if self._previous != self._device:
+                cupy.cuda.runtime.setDevice(self._previous)
