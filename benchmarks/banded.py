@@ -38,7 +38,9 @@ def backward_error(operands: list[Any], x: Any, axis: int) -> float:
 def ours(operands: list[Any], axis: int) -> Timing:
     solve = mg.solve_tridiagonal if len(operands) == 4 else mg.solve_pentadiagonal
     return measure(
-        lambda: solve(*operands, axis=axis), lambda x: backward_error(operands, x, axis), repeats=41
+        lambda: solve(*operands, axis=axis),
+        lambda x: backward_error(operands, x, axis),
+        repeats=201,
     )
 
 

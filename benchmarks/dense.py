@@ -22,7 +22,7 @@ def _flops(name: str, n: int) -> float:
 
 
 def _repeats(n: int) -> int:
-    return 31 if n <= 4096 else 7 if n <= 8192 else 3
+    return 101 if n <= 2048 else 15 if n <= 8192 else 5
 
 
 def _ours(name: str, a: Any, **options: Any) -> Timing:
@@ -80,7 +80,21 @@ def _spare_panels(cluster: mg.Cluster, name: str, a: Any) -> float:
     return max(peak / 8 - share for peak, share in pairs) / (n * layout.widths[0])
 
 
+def _products() -> dict:
+    """The ceiling: the update's product, repeated for as long as a large factorization lasts."""
+    m, width, count, backend = 24576, 2048, 250, cuda_backend()
+    panel, top, column = (matrices.block(m, False, (0, width), (0, k)).T for k in (m, width, m))
+
+    def run() -> None:
+        for _ in range(count):
+            backend.gemm(panel, top, trans_b="C", out=column)
+
+    flops = 2 * count * m * width**2
+    return row("cuBLAS products alone", measure(run, repeats=3), None, None, flops=flops)
+
+
 def through_dask() -> Iterator[dict]:
+    yield _products()
     peers = {}
     for name, n in LARGE.items():
         peers[name] = PEERS[name], _theirs(name, matrices.whole(n, name == "Cholesky"))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
+WARM_UP_SECONDS = 0.1
 
 
 @dataclass
@@ -25,6 +26,11 @@ class Timing:
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+    def summary(self) -> dict[str, Any]:
+        times = {"median": self.median, "least": min(self.seconds), "most": max(self.seconds)}
+        rounded = {f"{name}_seconds": round(value, 7) for name, value in times.items()}
+        return {**rounded, "runs": len(self.seconds), "error": self.error}
 
 
 def wait_for_gpu() -> None:
@@ -38,26 +44,30 @@ def measure(
     *,
     repeats: int,
     before: Callable[[], Any] = lambda: None,
-    wait: Callable[[], None] = wait_for_gpu,
 ) -> Timing:
     """Wall-clock times until the GPU is idle, after a warm-up, and the last run's error."""
-    seconds, result = [], None
-    for _ in range(1 + repeats):
+    seconds: list[float] = []
+    warm, result = None, None
+    while len(seconds) < repeats:
         result = None
         before()
-        wait()
+        wait_for_gpu()
         start = time.perf_counter()
         result = run()
-        wait()
-        seconds.append(time.perf_counter() - start)
-    return Timing(seconds[1:], float(error(result)) if error else None)
+        wait_for_gpu()
+        end = time.perf_counter()
+        if warm is None:  # the first call compiles, and the clocks then take a while to rise
+            warm = end + WARM_UP_SECONDS * (end - start < 0.05 or repeats > 7)
+        elif start >= warm:
+            seconds.append(end - start)
+    return Timing(seconds, float(error(result)) if error else None)
 
 
 def row(work: str, ours: Timing, peer: str | None, theirs: Timing | None, **more: Any) -> dict:
     """One line of results. `more` may hold `flops`, `bytes` and a `note`."""
-    line = {"work": work, "median_seconds": ours.median, **vars(ours), **more}
+    line = {"work": work, **ours.summary(), **more}
     if theirs:
-        line["peer"] = {"name": peer, "median_seconds": theirs.median, **vars(theirs)}
+        line["peer"] = {"name": peer, **theirs.summary()}
     ratio = f"{theirs.median / ours.median:.2f}x {peer}" if theirs else ""
     print(
         f"{work}: {ours.median * 1e3:.3f} ms, error {ours.error or 0:.0e}",

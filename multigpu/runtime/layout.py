@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from multigpu.backend.protocol import BackendName
 
 _COLUMNS_PER_WORKER = {"cpu": 512, "cuda": 4096}
 """With fewer columns each, another worker costs more in scheduling than it saves."""
+_TAIL = 8192
+"""A lone GPU takes about this many last columns as one panel: their steps would be too short to
+hide the scheduler, and cuSOLVER alone is as fast at that size."""
 
 
-def default_width(backend: BackendName, n: int) -> int:
+def default_width(backend: BackendName, n: int, workers: int) -> int:
     if backend == "cuda":
-        return 2048
+        # Wider panels mean fewer tasks, but balance several workers less well.
+        return 4096 if workers == 1 and n >= 40960 else 2048
     return 256 if n < 4096 else 512
 
 
@@ -43,8 +47,12 @@ class Layout:
         """Over all `workers` if `block` is given, and otherwise over as many as are worth using."""
         if block is not None:
             return cls.cyclic(shape, block, workers)
-        worth_using = max(1, shape[1] // _COLUMNS_PER_WORKER[backend])
-        return cls.cyclic(shape, default_width(backend, shape[1]), workers[:worth_using])
+        workers = workers[: max(1, shape[1] // _COLUMNS_PER_WORKER[backend])]
+        layout = cls.cyclic(shape, default_width(backend, shape[1], len(workers)), workers)
+        if backend == "cuda" and len(layout.workers) == 1:
+            tail = range(max(1, min(shape) - _TAIL + 1), min(shape))
+            return replace(layout, edges=tuple(edge for edge in layout.edges if edge not in tail))
+        return layout
 
     @property
     def count(self) -> int:

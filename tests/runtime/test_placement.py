@@ -71,3 +71,8 @@ def test_a_small_matrix_is_not_worth_spreading_unless_asked():
     assert Layout.choose((100, 100), "cuda", "abcd").workers == ("a",)
     assert Layout.choose((100, 100), "cuda", "abcd", block=10).workers == tuple("abcd")
     assert Layout.choose((50_000, 50_000), "cuda", "abcd").workers == tuple("abcd")
+
+
+def test_a_lone_gpu_takes_the_last_columns_at_once():
+    assert Layout.choose((14_000, 14_000), "cuda", "a").widths == (2048, 2048, 9904)
+    assert Layout.choose((5000, 7500), "cuda", "a").widths == (5000, 2048, 452)

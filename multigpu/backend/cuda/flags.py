@@ -5,7 +5,7 @@ from __future__ import annotations
 import cupy
 import numpy as np
 
-from multigpu.backend.cuda.staging import read
+from multigpu.backend.cuda.staging import read_integer
 from multigpu.backend.protocol import Array
 
 
@@ -19,7 +19,7 @@ class Flags:
 
     def verdict(self) -> int:
         """The last byte, once the kernel has finished."""
-        return int(read(self.address + self._count, 1)[0])
+        return read_integer(self.address + self._count, 1)
 
     def raised(self) -> Array:
         return cupy.flatnonzero(cupy.ndarray((self._count,), np.uint8, self._memory))

@@ -12,11 +12,14 @@ class Handles:
 
     def __init__(self) -> None:
         self._made: dict[str, int] = {}
+        self._streams: dict[str, int] = {}
 
     def get(self, library: str, stream: int) -> int:
         if library not in self._made:
             self._made[library] = _LIBRARIES[library].create()
-        _LIBRARIES[library].set_stream(self._made[library], stream)
+        if self._streams.get(library) != stream:
+            _LIBRARIES[library].set_stream(self._made[library], stream)
+            self._streams[library] = stream
         return self._made[library]
 
     def make_all(self, stream: int) -> None:
@@ -24,6 +27,7 @@ class Handles:
             self.get(library, stream)
 
     def close(self) -> None:
+        self._streams.clear()
         while self._made:
             library, handle = self._made.popitem()
             _LIBRARIES[library].destroy(handle)

@@ -31,7 +31,7 @@ def _run(routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int]
     memory, host = cupy.cuda.alloc(_INFO_BYTES + on_device), np.empty(on_host, np.uint8)
     info, device = memory.ptr, memory.ptr + _INFO_BYTES
     routine(*arguments, device, on_device, host.ctypes.data if on_host else 0, on_host, info)
-    status = int.from_bytes(staging.read(info, 4), "little", signed=True)
+    status = staging.read_integer(info, 4)
     if status < 0:
         raise RuntimeError(f"cuSOLVER refused argument {-status} of {routine.__name__}")
     return status - 1 if status else None

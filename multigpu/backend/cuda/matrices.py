@@ -47,4 +47,10 @@ def load(a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]
     out, sums = empty(len(a), columns, dtype), cupy.cuda.alloc(8 * columns)
     sums.memset_async(0, 8 * columns, cupy.cuda.get_current_stream())
     copy(a, out=out, band=band, sums=sums.ptr)
-    return out, lambda: float(staging.read(sums.ptr, 8 * columns).view(np.float64).max())
+    on_host = staging.start_reading(sums.ptr, 8 * columns).view(np.float64)
+
+    def norm() -> float:
+        cupy.cuda.get_current_stream().synchronize()
+        return float(on_host.max())
+
+    return out, norm

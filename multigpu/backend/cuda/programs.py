@@ -19,6 +19,8 @@ from multigpu.backend import taylor
 from multigpu.backend.protocol import DType
 
 DTYPES = tuple(np.dtype(char) for char in "fdFD")
+FULL_LENGTHS = (2, 4, 8)
+"""Only runs of this many block rows get the kernels that are specialized for full runs."""
 OPTIONS = ("--std=c++17",)
 
 
@@ -104,7 +106,7 @@ def banded_shapes(dtype: DType, reach: int) -> tuple[tuple[int, ...], tuple[int,
     Registers limit the first, and 48 KB of shared memory the second.
     """
     if reach == 1:
-        return ((3, 4), (128, 256)) if dtype.itemsize == 16 else ((5, 6, 8), (128, 256, 512))
+        return ((3, 4), (128, 256)) if dtype.itemsize == 16 else ((4, 5, 6, 8), (128, 256, 512))
     return {4: ((3, 4), (128, 256)), 8: ((3, 4), (128,)), 16: ((2,), (64,))}[dtype.itemsize]
 
 
@@ -151,7 +153,7 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
         for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3
             lengths, blocks = banded_shapes(dtype, reach)
             for rows, threads, access in product(lengths, blocks, Access):
-                if access in (Access.STRIDED, Access.STAGED) or rows == lengths[-1]:
+                if access in (Access.STRIDED, Access.STAGED) or rows in FULL_LENGTHS:
                     yield banded(dtype, reach, rows, threads, access)
             yield from (banded_long(dtype, reach, a) for a in Access if a != Access.STAGED)
         blocks = shared_shapes(dtype)[1]

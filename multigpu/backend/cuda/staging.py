@@ -29,15 +29,20 @@ def _pinned(size: int) -> tuple[Array, int]:
     return buffers[size]
 
 
-def read(address: int, size: int) -> Array:
-    """Wait for the current stream, and read device memory. The next read reuses the bytes."""
-    (buffer, target), stream = (
-        _pinned(max(1 << size.bit_length(), 2**12)),
-        cupy.cuda.get_current_stream(),
+def start_reading(address: int, size: int) -> Array:
+    """Host bytes that will be valid once the current stream is done, until a read of like size."""
+    buffer, target = _pinned(1 << size.bit_length())
+    cupy.cuda.runtime.memcpyAsync(
+        target, address, size, _TO_HOST, cupy.cuda.get_current_stream().ptr
     )
-    cupy.cuda.runtime.memcpyAsync(target, address, size, _TO_HOST, stream.ptr)
-    stream.synchronize()
     return buffer[:size]
+
+
+def read_integer(address: int, size: int) -> int:
+    """Of at most 4 bytes, after waiting for the current stream."""
+    value = start_reading(address, size)
+    cupy.cuda.get_current_stream().synchronize()
+    return int.from_bytes(value, "little", signed=True)
 
 
 @cache

@@ -32,9 +32,9 @@ def indices(*values: int) -> bytes:
     return struct.pack(f"{len(values)}q", *values)
 
 
-def tiling(rows: int, parts: int, along: int, across: int, floor: float, ahead: int = 0) -> bytes:
+def tiling(rows: int, parts: int, along: int, across: int, floor: float) -> bytes:
     """A `Tiling`, after its pointer."""
-    return indices(parts, *divmod(rows, parts), along, across, ahead) + struct.pack("d", floor)
+    return indices(parts, *divmod(rows, parts), along, across) + struct.pack("d", floor)
 
 
 class Systems:

@@ -10,7 +10,8 @@ from multigpu.backend.cuda.programs import Program
 from multigpu.backend.cuda.systems import Systems, tiling
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-_PREFETCH_BYTES = 0
+SHORT_ORDERS = (16, 32, 64)
+"""These have so few levels of reduction that more threads with fewer rows each are faster."""
 _ALL, _SIDES = slice(None), slice(-2, None)
 
 
@@ -34,20 +35,23 @@ def _across(systems: Systems, width: int) -> int:
     return min(_bits(width // systems.dtype.itemsize), _bits(systems.count))
 
 
-def _fit(systems: Systems, along: int, choices: tuple[int, ...]) -> tuple[int, int] | None:
-    """The smallest block that holds whole systems and reads whole lines, or else whole sectors."""
-    for width, options in ((_LINE_BYTES, choices[:1]), (64, choices[:2]), (_SECTOR_BYTES, choices)):
+def _fit(
+    systems: Systems, along: int, choices: tuple[int, ...], narrowest: int
+) -> tuple[int, int] | None:
+    """The threads and the `across` of the smallest block that holds whole systems.
+
+    It reads whole lines of memory if it can, and never fewer than `narrowest` bytes together.
+    """
+    for width, options in (
+        (_LINE_BYTES, choices[:1]),
+        (_LINE_BYTES // 2, choices),
+        (narrowest, choices),
+    ):
         across = _across(systems, width)
         for threads in options:
             if 1 << along + across <= threads:
                 return threads, across
     return None
-
-
-def _ahead(systems: Systems) -> int:
-    return (
-        _PREFETCH_BYTES // (systems.n * systems.dtype.itemsize * (2 * systems.reach + 2)) // 16 * 16
-    )
 
 
 def _whole_systems(
@@ -60,7 +64,7 @@ def _whole_systems(
         program,
         (grid,),
         (threads,),
-        tiling(rows, 1 << along, along, across, floor, _ahead(systems)),
+        tiling(rows, 1 << along, along, across, floor),
         1 << along,
     )
 
@@ -71,11 +75,14 @@ def one_pass(systems: Systems, floor: float) -> Launch | None:
     side = programs.block_side(systems.reach)
     rows = -(-systems.n // side)
     lengths, threads = programs.banded_shapes(systems.dtype, systems.reach)
+    if rows in SHORT_ORDERS and not systems.interleaved:
+        lengths = tuple(length for length in lengths if length <= 4)
     along = _bits(-(-rows // lengths[-1]))
-    if not (fit := _fit(systems, along, threads)):
+    # For three diagonals, reading twice in `in_levels` beats reading sector by sector.
+    if not (fit := _fit(systems, along, threads, _SECTOR_BYTES if side > 1 else _LINE_BYTES // 2)):
         return None
     length = next(length for length in lengths if length << along >= rows)
-    full = systems.n == side * length << along and length == lengths[-1]
+    full = systems.n == side * length << along and length in programs.FULL_LENGTHS
     access = systems.access(_ALL, full=full, staging=not fit[1])
     program = programs.banded(systems.dtype, systems.reach, length, fit[0], access)
     return _whole_systems(systems, program, rows, along, fit[1], floor)
@@ -102,7 +109,7 @@ def one_matrix(systems: Systems, floor: float) -> Launch | None:
         return None
     length, threads = programs.shared_shapes(systems.dtype)
     along = _bits(-(-systems.n // length))
-    if not (fit := _fit(systems, along, threads)):
+    if not (fit := _fit(systems, along, threads, _SECTOR_BYTES)):
         return None
     staging = not fit[1] and fit[0] == threads[0]  # larger blocks lack the shared memory
     access = systems.access(

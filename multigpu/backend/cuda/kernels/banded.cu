@@ -25,10 +25,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   Partition partition = {Partition::place(systems, tiling, flat, tiling.along(), memory)};
   partition.load(system);
   const Link first = partition.eliminate(tiling.pivot_floor);
-  if (tiling.ahead && flat + tiling.ahead < systems.count) {
-    const System later(systems, flat + tiling.ahead);
-    UNROLLED(k, DIAGONALS + 1) partition.run.prefetch(later, k, tiling.across());
-  }
   if (ACCESS == STAGED) __syncthreads();
   ring.put(THREADS + me, first);
   __syncthreads();

@@ -84,7 +84,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Real size = fmax(largest_of(x), largest_of(neighbours));
   if (partition.is_solved(before, x, after, size)) return;
 #pragma unroll 1
-  for (Index p = max(place.p - FURTHEST, Index(0)); p < min(place.p + FURTHEST, tiling.parts); ++p) {
+  for (Index p = max(place.p - FURTHEST, Index(0)); p < min(place.p + FURTHEST, tiling.parts);
+       ++p) {
     const Vector further[] = {interfaces.unknown(place.flat, p)};
     size = fmax(size, largest_of(further));
   }

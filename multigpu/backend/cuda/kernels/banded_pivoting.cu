@@ -41,13 +41,15 @@ __device__ inline BandRow fetch(const System& system, Index place, bool& finite)
     const Scalar entry = system.at(k, i);
     finite &= is_finite(entry);
     const int where = PERIODIC ? HALF + place_of(column, n) - place : k;
-    UNROLLED(j, WIDTH) if (j == where) out.at[j] = out.at[j] + entry;
+    UNROLLED(j, WIDTH)
+      if (j == where) out.at[j] = out.at[j] + entry;
   }
   out.b = system.at(RIGHT_SIDE, i);
   finite &= is_finite(out.b);
   Real largest = SMALLEST_NORMAL;
   UNROLLED(j, WIDTH) largest = fmax(largest, modulus(out.at[j]));
-  const Real scale = fmax(scalbn(Real(0.5), -ilogb(fmin(largest, 1 / SMALLEST_NORMAL))), SMALLEST_NORMAL);
+  const Real scale =
+      fmax(scalbn(Real(0.5), -ilogb(fmin(largest, 1 / SMALLEST_NORMAL))), SMALLEST_NORMAL);
   UNROLLED(j, WIDTH) out.at[j] = out.at[j] * scale;
   out.b = out.b * scale;
   return out;
@@ -74,7 +76,8 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
     window[HALF] = ahead;
     ahead = fetch(system, i + HALF + 1, finite);
     UNROLLED(j, WIDTH)
-      column_size[j] = fmax(j + 1 < WIDTH ? column_size[j + 1] : Real(0), modulus(window[HALF].at[j]));
+      column_size[j] =
+          fmax(j + 1 < WIDTH ? column_size[j + 1] : Real(0), modulus(window[HALF].at[j]));
 
     if (i >= 0) {
 #pragma unroll
@@ -116,6 +119,7 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
       sum = multiply_add(-saved(i, j), later.at[j], sum);
     }
     later.at[0] = sum * saved(i, 0);
-    system.at(SOLUTION, row_at(i, n)) = finite && singular < 0 ? later.at[0] : Scalar(not_a_number());
+    system.at(SOLUTION, row_at(i, n)) =
+        finite && singular < 0 ? later.at[0] : Scalar(not_a_number());
   }
 }

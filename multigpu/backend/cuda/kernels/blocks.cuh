@@ -1,4 +1,5 @@
-// A band matrix seen as block tridiagonal: blocks are 1 x 1 for three diagonals, and 2 x 2 for more.
+// A band matrix seen as block tridiagonal: blocks are 1 x 1 for three diagonals, and 2 x 2 for
+// more.
 #include "systems.cuh"
 
 constexpr int SIDE = REACH == 1 ? 1 : 2;
@@ -9,12 +10,14 @@ struct Tile {
 
   __device__ static Tile diagonal(Real value) {
     Tile out;
-    UNROLLED(i, SIDE) UNROLLED(j, COLUMNS) out.at[i][j] = Scalar(i == j ? value : 0);
+    UNROLLED(i, SIDE)
+      UNROLLED(j, COLUMNS) out.at[i][j] = Scalar(i == j ? value : 0);
     return out;
   }
   __device__ Tile operator+(const Tile& other) const {
     Tile out;
-    UNROLLED(i, SIDE) UNROLLED(j, COLUMNS) out.at[i][j] = at[i][j] + other.at[i][j];
+    UNROLLED(i, SIDE)
+      UNROLLED(j, COLUMNS) out.at[i][j] = at[i][j] + other.at[i][j];
     return out;
   }
 };
@@ -24,18 +27,20 @@ typedef Tile<1> Vector;
 // z - a x
 template <int COLUMNS>
 __device__ Tile<COLUMNS> minus(Tile<COLUMNS> z, const Block& a, const Tile<COLUMNS>& x) {
-  UNROLLED(i, SIDE) UNROLLED(j, COLUMNS) UNROLLED(k, SIDE)
-    z.at[i][j] = multiply_add(-a.at[i][k], x.at[k][j], z.at[i][j]);
+  UNROLLED(i, SIDE)
+    UNROLLED(j, COLUMNS)
+      UNROLLED(k, SIDE) z.at[i][j] = multiply_add(-a.at[i][k], x.at[k][j], z.at[i][j]);
   return z;
 }
 
 // -a x
 __device__ inline Block minus(const Block& a, const Block& x) {
   Block z;
-  UNROLLED(i, SIDE) UNROLLED(j, SIDE) {
-    z.at[i][j] = -a.at[i][0] * x.at[0][j];
-    if (SIDE > 1) z.at[i][j] = multiply_add(-a.at[i][SIDE - 1], x.at[SIDE - 1][j], z.at[i][j]);
-  }
+  UNROLLED(i, SIDE)
+    UNROLLED(j, SIDE) {
+      z.at[i][j] = -a.at[i][0] * x.at[0][j];
+      if (SIDE > 1) z.at[i][j] = multiply_add(-a.at[i][SIDE - 1], x.at[SIDE - 1][j], z.at[i][j]);
+    }
   return z;
 }
 

@@ -37,13 +37,15 @@ struct Cancellation {
   }
   // Single precision that is worked on in double has many digits to spare.
   __device__ bool is_unstable() const {
-    return total > R(MOST_CANCELLATION * MOST_CANCELLATION) * R(sizeof(R) > sizeof(Real) ? 1e12 : 1);
+    return total >
+           R(MOST_CANCELLATION * MOST_CANCELLATION) * R(sizeof(R) > sizeof(Real) ? 1e12 : 1);
   }
 };
 
 // Sets `unstable` if the result must be computed again.
 template <class Team>
-__device__ typename Team::Part exponential(Team& team, typename Team::Part a, int n, bool& unstable) {
+__device__ typename Team::Part exponential(Team& team, typename Team::Part a, int n,
+                                           bool& unstable) {
   using Part = typename Team::Part;
   using R = typename Team::Work;
   using T = ScalarOver<R>;
@@ -108,17 +110,19 @@ __device__ typename Team::Part exponential(Team& team, typename Team::Part a, in
     if (squarings > 0 || watched) team.publish(whole);
     if (watched) {
       R size = 0;
-      EACH(e) if (team.is_inside(e, n)) size += modulus(whole.at[e] * team.mirror(e));
+      EACH(e)
+        if (team.is_inside(e, n)) size += modulus(whole.at[e] * team.mirror(e));
       cancellation.observe(team.reduce(size, Sum()), n);
       unstable = cancellation.is_unstable();
     }
     if (squarings == 0) return whole;
     UNROLLED(r, Team::ROWS) {
       bool far = false;
-      EACH(e) if (Team::row_of(e) == r && team.on_diagonal(e) && magnitude(f.at[e]) > R(0.5)) {
-        far = true;
-        f.at[e] = whole.at[e];
-      }
+      EACH(e)
+        if (Team::row_of(e) == r && team.on_diagonal(e) && magnitude(f.at[e]) > R(0.5)) {
+          far = true;
+          f.at[e] = whole.at[e];
+        }
       if (team.any_in_row(far)) held[r] = 0;
     }
     // E^2 - H = F E + H F

@@ -20,7 +20,8 @@ struct RowOf {
 #define COLUMNS(j) _Pragma("unroll 4") for (Index j = threadIdx.x % 32; j < n; j += 32)
 
 // The squared 2-norm of each row.
-extern "C" __global__ void row_norms(const Scalar* __restrict__ a, Index count, Index n, Real* out) {
+extern "C" __global__ void row_norms(const Scalar* __restrict__ a, Index count, Index n,
+                                     Real* out) {
   const RowOf at(n);
   if (at.matrix >= count) return;
   Real sum = 0;

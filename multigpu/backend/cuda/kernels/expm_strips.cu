@@ -86,8 +86,7 @@ struct Strips {
     UNROLLED(e, COUNT) z.at[e] = WorkScalar(0);
 #if TENSOR
     UNROLLED(k, COUNT)
-      UNROLLED(j, TILES)
-        mma(z.at[2 * j], z.at[2 * j + 1], x.at[k], shared.y[column(k)][8 * j + g]);
+      UNROLLED(j, TILES) mma(z.at[2 * j], z.at[2 * j + 1], x.at[k], shared.y[column(k)][8 * j + g]);
 #else
 #pragma unroll 1
     for (int holder = 0; holder < 4; ++holder)

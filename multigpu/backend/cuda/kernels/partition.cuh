@@ -31,7 +31,8 @@ struct Partition {
   __device__ void load(const System& system) {
     // Entries that point outside are ignored, and may not exist.
     const int above = system.all.periodic ? REACH : min(run.start, Index(REACH));
-    const int below = system.all.periodic ? SLOTS + REACH : min(system.all.n - run.start, Index(SLOTS + REACH));
+    const int below =
+        system.all.periodic ? SLOTS + REACH : min(system.all.n - run.start, Index(SLOTS + REACH));
     const auto inside = [&](int operand) {
       const int offset = operand == RIGHT_SIDE ? 0 : operand - REACH;
       return [=](int slot) {
@@ -43,16 +44,18 @@ struct Partition {
     UNROLLED(k, DIAGONALS + 1) run.fetch(system, k, values[k], inside(k));
     UNROLLED(k, DIAGONALS + 1) run.deal(values[k], inside(k));
 
-    UNROLLED(r, ROWS) UNROLLED(i, SIDE) {
-      const int slot = r * SIDE + i;
-      row[r].b.at[i][0] = values[RIGHT_SIDE][slot];
-      UNROLLED(side, 3) UNROLLED(j, SIDE) {
-        const int k = REACH + SIDE * (side - 1) + j - i;
-        row[r].block(side - 1).at[i][j] = 0 <= k && k < DIAGONALS ? values[k][slot] : Scalar(0);
+    UNROLLED(r, ROWS)
+      UNROLLED(i, SIDE) {
+        const int slot = r * SIDE + i;
+        row[r].b.at[i][0] = values[RIGHT_SIDE][slot];
+        UNROLLED(side, 3)
+          UNROLLED(j, SIDE) {
+            const int k = REACH + SIDE * (side - 1) + j - i;
+            row[r].block(side - 1).at[i][j] = 0 <= k && k < DIAGONALS ? values[k][slot] : Scalar(0);
+          }
+        if (!run.holds(slot)) row[r].d.at[i][i] = Scalar(1);
+        if (!uses(r)) row[r].a.at[i][i] = Scalar(-1);
       }
-      if (!run.holds(slot)) row[r].d.at[i][i] = Scalar(1);
-      if (!uses(r)) row[r].a.at[i][i] = Scalar(-1);
-    }
   }
 
   // Links each inner unknown to the one before the partition and to the next one. Returns the
@@ -62,7 +65,8 @@ struct Partition {
       Row r = row[i];
       if (i > 0) {
         const Link& above = link[i - 1];
-        r = {minus(r.a, above.left), minus(r.d, r.a, above.right), r.c, minus(r.b, r.a, above.value)};
+        r = {minus(r.a, above.left), minus(r.d, r.a, above.right), r.c,
+             minus(r.b, r.a, above.value)};
       }
       const Divisor divisor(r.d);
       doubtful |= divisor.is_doubtful(row[i].d, floor);
@@ -126,9 +130,10 @@ struct Partition {
 template <int COUNT>
 __device__ Real largest_of(const Vector (&x)[COUNT]) {
   Real largest = 0;
-  UNROLLED(r, COUNT) UNROLLED(i, SIDE) {
-    const Real size = magnitude(x[r].at[i][0]);
-    if (size > largest) largest = size;
-  }
+  UNROLLED(r, COUNT)
+    UNROLLED(i, SIDE) {
+      const Real size = magnitude(x[r].at[i][0]);
+      if (size > largest) largest = size;
+    }
   return largest;
 }

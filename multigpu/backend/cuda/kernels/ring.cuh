@@ -11,12 +11,14 @@ struct Ring {
   template <class T>
   __device__ T get(int slot) const {
     T value;
-    UNROLLED(k, sizeof(T) / sizeof(Scalar)) reinterpret_cast<Scalar*>(&value)[k] = field<T>(k, slot);
+    UNROLLED(k, sizeof(T) / sizeof(Scalar))
+      reinterpret_cast<Scalar*>(&value)[k] = field<T>(k, slot);
     return value;
   }
   template <class T>
   __device__ void put(int slot, const T& value) const {
-    UNROLLED(k, sizeof(T) / sizeof(Scalar)) field<T>(k, slot) = reinterpret_cast<const Scalar*>(&value)[k];
+    UNROLLED(k, sizeof(T) / sizeof(Scalar))
+      field<T>(k, slot) = reinterpret_cast<const Scalar*>(&value)[k];
   }
   // Values end at the last field, so an unknown replaces its row's b and leaves its d.
   template <class T>

@@ -47,16 +47,6 @@ struct Run {
     }
   }
 
-  // Asks the L2 cache for the same run of a `later` system, a request for each sector, so that
-  // memory stays busy while the few blocks that fit a multiprocessor are computing.
-  __device__ void prefetch(const System& later, int operand, int across) const {
-    constexpr int SECTOR = 32 / sizeof(Scalar);
-    UNROLLED(j, (COUNT + SECTOR - 1) / SECTOR) {
-      const int k = first + j * SECTOR + across % SECTOR;
-      if (k < end) asm volatile("prefetch.global.L2 [%0];" ::"l"(&later.at(operand, start + k)));
-    }
-  }
-
   // Leaves each slot with its row's entry, or zero.
   template <class Wanted>
   __device__ void deal(Values& values, Wanted wanted) const {
@@ -66,7 +56,8 @@ struct Run {
       __syncwarp();
       UNROLLED(k, COUNT) values[k] = holds(k) && wanted(k) ? staged(shift + k) : Scalar(0);
     } else if (ACCESS == PACKETS) {
-      UNROLLED(k, COUNT) if (!wanted(k)) values[k] = Scalar(0);
+      UNROLLED(k, COUNT)
+        if (!wanted(k)) values[k] = Scalar(0);
     }
   }
 
@@ -79,10 +70,12 @@ struct Run {
       if (owner) *reinterpret_cast<Packet<Scalar, COUNT>*>(to) = packet;
     } else if (ACCESS == STAGED) {
       __syncwarp();
-      UNROLLED(k, COUNT) if (owner && holds(k)) staged(shift + k) = values[k];
+      UNROLLED(k, COUNT)
+        if (owner && holds(k)) staged(shift + k) = values[k];
       __syncwarp();
       if (!from_lane(int(owner), 0)) return;
-      UNROLLED(k, COUNT) if (turn(k) < total) to[turn(k) - shift] = staged(turn(k));
+      UNROLLED(k, COUNT)
+        if (turn(k) < total) to[turn(k) - shift] = staged(turn(k));
     } else {
       to = &system.at(SOLUTION, start);
       UNROLLED(k, COUNT) {

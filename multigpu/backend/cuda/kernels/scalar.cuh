@@ -145,7 +145,9 @@ __device__ R across_warp(R x, Combine combine) {
 
 // COUNT neighbouring elements, which move in the widest loads and stores that their size allows.
 template <class T, int COUNT>
-struct alignas(sizeof(T) * COUNT % 16 == 0 ? 16 : sizeof(T) * COUNT % 8 == 0 ? 8 : 4) Packet {
+struct alignas(sizeof(T) * COUNT % 16 == 0  ? 16
+               : sizeof(T) * COUNT % 8 == 0 ? 8
+                                            : 4) Packet {
   T at[COUNT];
 };
 

@@ -39,7 +39,6 @@ struct Tiling {
   unsigned char* rejected;           // a flag for each system, and a last one for any of them
   Index parts, quotient, remainder;  // rows = parts * quotient + remainder
   Index along_bits, across_bits;
-  Index ahead;  // how many systems on to prefetch, or zero
   double pivot_floor;
 
   __device__ int along() const { return threadIdx.x >> across_bits & ((1 << along_bits) - 1); }

@@ -44,7 +44,8 @@ extern "C" __global__ void factor(const __grid_constant__ Systems systems,
                   magnitude(inverse) >= SMALLEST_NORMAL;
       growth_down = fmax(growth_down, Real(1));
       growth_up = fmax(growth_up, Real(1));
-      if (lane == threadIdx.x) mine[INVERSE] = inverse, mine[FORWARD] = forward, mine[BACKWARD] = backward;
+      if (lane == threadIdx.x)
+        mine[INVERSE] = inverse, mine[FORWARD] = forward, mine[BACKWARD] = backward;
     }
     if (i < parts * ROWS)
       UNROLLED(k, 3) coefficients[place_of(Coefficient(k), i % ROWS, i / ROWS, parts)] = mine[k];

@@ -1,0 +1,36 @@
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import multigpu as mg
+from benchmarks import tables
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = [
+    pytest.param(code, id=page.name)
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_examples_in_the_manual_run(no_cluster, tmp_path, code):
+    (tmp_path / "example.py").write_text(code)
+    assert subprocess.run([sys.executable, tmp_path / "example.py"], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("name", [n for n in mg.__all__ if ">>>" in getattr(mg, n).__doc__])
+def test_examples_in_docstrings_are_right(name):
+    results = [
+        doctest.DocTestRunner().run(test)
+        for test in doctest.DocTestFinder().find(getattr(mg, name))
+    ]
+    assert sum(result.attempted for result in results) > 0 == sum(r.failed for r in results)
+
+
+def test_the_published_tables_are_the_recorded_results():
+    assert tables.PAGE.read_text() == tables.updated_page()
