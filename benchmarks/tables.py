@@ -22,7 +22,7 @@ def _cells(line: dict) -> dict[str, str]:
         cells["TFLOP/s"] = f"{line['flops'] / seconds / 1e12:.1f}"
     if "bytes" in line:
         cells["TB/s"] = f"{line['bytes'] / seconds / 1e12:.2f}"
-    cells["error"] = f"{line['error']:.0e}"
+    cells["error"] = "" if line["error"] is None else f"{line['error']:.0e}"
     if peer:
         cells["peer"], cells["its ms"] = peer["name"], _milliseconds(peer["median_seconds"])
         cells["its error"] = "" if peer["error"] is None else f"{peer['error']:.0e}"
@@ -35,7 +35,7 @@ def _cells(line: dict) -> dict[str, str]:
 def table(suite: str) -> str:
     results = json.loads((RESULTS / f"{suite}.json").read_text())
     rows = [line.get("cells") or _cells(line) for line in results["rows"]]
-    columns = list(dict.fromkeys(name for cells in rows for name in cells))
+    columns = list(dict.fromkeys(name for cells in sorted(rows, key=len)[::-1] for name in cells))
     lines = [
         columns,
         ["---"] * len(columns),

@@ -78,3 +78,10 @@ class FormatError(MultiGPUError, ValueError):
 
 class IllConditionedWarning(LinAlgWarning):
     """The matrix is singular to working precision, so the solution may have no correct digit."""
+
+
+def out_of_range(batch_index: tuple[int, ...] = ()) -> np.linalg.LinAlgError:
+    which = f"matrix {batch_index}" if batch_index else "the matrix"
+    return np.linalg.LinAlgError(
+        f"a pivot of {which} overflows or underflows; scale the matrix, or use a wider dtype"
+    )

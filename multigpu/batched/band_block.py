@@ -22,7 +22,7 @@ class Options(NamedTuple):
 @lru_cache
 def singular_tolerance(n: int, dtype: DType) -> float:
     """The size, relative to its column, at which one of n pivots is only rounding error."""
-    return float(np.finfo(dtype).eps) * min(4 * n**0.5, 256)
+    return min(float(np.finfo(dtype).eps) * max(n, 16), 2**-13)
 
 
 def solve_block(

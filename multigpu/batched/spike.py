@@ -173,8 +173,7 @@ def _join(
     system[:4, 1::2], system[5, 1::2] = xp.moveaxis(ties[:, 1, :4], 0, 1), ties[:, 1, 4]
 
     # The ties carry the rounding errors of whole pieces.
-    eps = float(np.finfo(options.dtype).eps)
-    tolerance = max(singular_tolerance(n, options.dtype), min(n * eps, 2**-13))
+    tolerance = singular_tolerance(n, options.dtype)
     x, breakdown = solve_on_device(
         backend, list(system[:5]), system[5], 0, periodic=options.periodic, tolerance=tolerance
     )

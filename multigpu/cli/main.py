@@ -21,7 +21,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--workers", type=_positive, metavar="N", help="default: one for each GPU")
     common.add_argument("--backend", choices=("auto", "cuda", "cpu"), default="auto")
@@ -56,11 +56,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     solver.add_argument("--block", type=_positive, metavar="WIDTH", help="of the block columns")
     solver.set_defaults(run=solve.run)
-    return parser
+    if argv and argv[0] in commands.choices:  # only so may B follow a flag
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
         arguments.run(arguments)
     except KeyboardInterrupt:

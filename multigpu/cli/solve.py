@@ -29,6 +29,9 @@ def run(arguments: Namespace) -> None:
         npy.check_writable(arguments.output, overwrite=arguments.overwrite)
     a = _dense(arguments.a)
     check_matrix(a, None, square=True)
+    if arguments.assume_a == "pos":  # the matrix that the factorization sees
+        below = np.tril(a, -1)
+        a = below + below.conj().T + np.diag(a.diagonal().real)
     with np.errstate(all="ignore"):
         b = _dense(arguments.b) if arguments.b else a.sum(axis=1, dtype=common_dtype(a))
     check_sides(a.shape, b)

@@ -18,9 +18,9 @@ from multigpu.dense.extraction import Summary, Triangle, extract, summarize
 from multigpu.dense.loading import Reading, copy_column
 from multigpu.dense.schedule import Method, factorize
 from multigpu.dense.substitution import Sweep
-from multigpu.runtime.arrays import to_numpy
+from multigpu.runtime.arrays import asarray, to_numpy
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.operands import as_operand, common_dtype
+from multigpu.runtime.operands import as_operand, common_dtype, is_dask
 from multigpu.runtime.plan import Handle, Plan
 from multigpu.runtime.regions import Pieces, bring
 from multigpu.runtime.site import Where, site_of
@@ -76,18 +76,28 @@ class Stored:
     def solve(self, b: Any, sweeps: Sequence[Sweep], *, check_condition: bool = True) -> Array:
         b = as_operand(b, "b")
         check_sides(self.layout.shape, b)
-        if b.ndim > 2:  # a stack of right-hand sides is so many more columns
-            *batch, n, k = b.shape
-            rows_first = b.transpose(len(batch), *range(len(batch)), len(batch) + 1)
-            columns = rows_first.reshape(n, math.prod(batch) * k)
-            x = self.solve(columns, sweeps, check_condition=check_condition).reshape(n, *batch, k)
-            return x.transpose(*range(1, len(batch) + 1), 0, len(batch) + 1)
+        if b.ndim > 2:
+            return self._solve_stack(b, sweeps, check_condition)
         x, suspicion = self._sweep(b, sweeps, probe=check_condition and self._rcond is None)
         if check_condition:
             if self._rcond is None:
                 self._rcond = self._confirm(suspicion, sweeps) if suspicion else 1
             warn_if_ill_conditioned(self._rcond, self.dtype)
         return x
+
+    def _solve_stack(self, b: Array, sweeps: Sequence[Sweep], check_condition: bool) -> Array:
+        """A stack of right-hand sides is so many more columns."""
+        *batch, n, k = b.shape
+        site = site_of(b, factor=self.site)
+        if not b.size:
+            x = np.empty_like(site.meta(b.ndim, common_dtype(self, b)), shape=b.shape)
+            return asarray(x) if site.as_dask else x
+        if is_dask(b):  # so that reshaping joins no chunks
+            b = b.rechunk((tuple(filter(None, b.chunks[0])), *[-1] * (b.ndim - 1)), method="tasks")
+        rows_first = b.transpose(len(batch), *range(len(batch)), len(batch) + 1)
+        x = self.solve(rows_first.reshape(n, -1), sweeps, check_condition=check_condition)
+        x = x.reshape(n, *batch, k).transpose(*range(1, len(batch) + 1), 0, len(batch) + 1)
+        return asarray(x) if site.as_dask else x
 
     def _sweep(
         self, b: Array, sweeps: Sequence[Sweep], *, probe: bool

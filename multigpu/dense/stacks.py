@@ -11,7 +11,7 @@ from multigpu.backend.protocol import LOWER, WHOLE, Array, Backend, Band, DType
 from multigpu.backend.select import to_host
 from multigpu.dense.conditioning import MARGIN, PROBES
 from multigpu.dense.substitution import Sweep, adjoint
-from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError
+from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError, out_of_range
 
 
 class Chunk(NamedTuple):
@@ -72,7 +72,12 @@ def _potrf(chunk: Chunk, a: Array) -> None:
 
 def _getrf(chunk: Chunk, a: Array) -> Array:
     xp = chunk.backend.xp
-    return chunk.backend.getrf_stack(a) if a.size else xp.tile(xp.arange(a.shape[1]), (len(a), 1))
+    if not a.size:
+        return xp.tile(xp.arange(a.shape[1]), (len(a), 1))
+    order = chunk.backend.getrf_stack(a)
+    if found := chunk.first(~xp.isfinite(a.diagonal(0, 1, 2))):
+        raise out_of_range(found[0])
+    return order
 
 
 def _substitute(chunk: Chunk, a: Array, x: Array, sweeps: list[Sweep]) -> None:

@@ -25,6 +25,7 @@ _VALUES = {
     "real": [_REAL],
     "double": [_REAL],
     "integer": [_INTEGER],
+    "unsigned-integer": [r"\+?\d+"],
     "complex": [_REAL, _REAL],
     "pattern": [],
 }

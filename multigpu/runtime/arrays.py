@@ -37,7 +37,7 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
         along its first axis, into at least one chunk for each worker.
     """
     x = as_operand(x, "x")
-    team = current_workers()
+    team = current_workers(x)
     site = ClusterSite(team) if team else ProcessSite(backend_of(getattr(x, "_meta", x)), True)
     dtype = x.dtype.newbyteorder("=")
 
@@ -97,7 +97,7 @@ def to_numpy(x: Any) -> Array:
     if not is_dask(x):
         return to_host(x)
     on_host = x.map_blocks(to_host, meta=np.empty((0,) * x.ndim, x.dtype))
-    team = current_workers()
+    team = current_workers(x)
     if team is None:
         return np.asarray(on_host.compute())
 

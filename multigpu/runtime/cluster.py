@@ -11,12 +11,12 @@ from numbers import Real
 from typing import Any, Self
 
 import dask
-from distributed import Client, default_client
+from distributed import Client, default_client, futures_of
 
 from multigpu.backend.protocol import BackendName
 from multigpu.errors import WorkerLostError
 from multigpu.runtime import links
-from multigpu.runtime.operands import positive_integer
+from multigpu.runtime.operands import is_dask, positive_integer
 from multigpu.runtime.plugin import BackendPlugin, ask
 from multigpu.runtime.supervisor import ANNOTATION, MOVABLE, Supervisor
 from multigpu.runtime.watchdog import Watchdog
@@ -172,12 +172,18 @@ def workers_of(client: Client) -> Workers:
     return known or Workers(client, BackendPlugin(), STALL_TIMEOUT)
 
 
-def current_workers() -> Workers | None:
+def current_workers(*operands: object) -> Workers | None:
     """The latest cluster, unless Dask has had a newer default client since."""
     default = _default_client()
     if _latest and _latest[1] is default and _latest[0].client.status == "running":
         return _latest[0]
-    return workers_of(default) if default else None
+    if default:
+        return workers_of(default)
+    if futures_of([x for x in operands if is_dask(x)]):
+        raise WorkerLostError(
+            "this array was on a cluster that has closed; call mg.to_numpy before closing it"
+        )
+    return None
 
 
 def gpu_cluster_is_up() -> bool:

@@ -71,6 +71,8 @@ def start(
     global _started
     if workers is not None:
         workers = positive_integer("workers", workers)
+    if "n_workers" in options:
+        raise ValueError("pass the number of workers as workers=, not n_workers=")
     check_choice("backend", backend, ("auto", "cuda", "cpu"))
     check_choice("protocol", protocol, ("tcp", "ucx"))
     stall_timeout = check_stall_timeout(options.pop("stall_timeout", STALL_TIMEOUT))
@@ -91,7 +93,7 @@ def start(
     settings = {**_LOOPBACK, "threads_per_worker": 1, **options}
     if "interface" in options:
         del settings["host"]
-    if protocol == "ucx":
+    if protocol == "ucx" or "security" not in options:
         settings["protocol"] = protocol
     if gpus:
         local, plugin = _gpu_cluster(workers, gpus, device_memory_limit, settings)

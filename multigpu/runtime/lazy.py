@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import to_host
 from multigpu.runtime.operands import is_dask
@@ -74,6 +76,8 @@ def chunked_like(site: Where, x: Array, chunks: Chunks) -> Array:
     import dask.array as da
 
     own = tuple(c if sum(c) == size else (size,) for c, size in zip(chunks, x.shape, strict=True))
+    if is_dask(x) and not x.size:  # Dask declines to rechunk some of these
+        x = np.empty_like(x._meta, shape=x.shape)
     if is_dask(x):
         return x.rechunk(own, method="tasks")
     # A copy, since the caller may change the array before the result is computed.

@@ -25,7 +25,7 @@ def site_of(*operands: Array, factor: Where | None = None) -> Where:
     if isinstance(factor, ClusterSite):
         return factor
     as_dask = any(map(is_dask, operands)) or bool(factor and factor.as_dask)
-    if as_dask and (team := current_workers()):
+    if as_dask and (team := current_workers(*operands)):
         return ClusterSite(team)
 
     backend = backend_of(*(x._meta if is_dask(x) else x for x in operands))

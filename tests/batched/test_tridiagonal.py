@@ -152,3 +152,13 @@ def test_one_matrix_for_many_right_hand_sides(here, monkeypatch, dtype, n, axis)
         assert error < (16 + n**0.5) * eps(dtype)
     with pytest.raises(mg.SingularMatrixError):
         solve(here, 0, 0, 1, b, axis=axis)
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_rounding_errors_that_add_up_over_a_long_system_do_not_hide_a_null_space(here, periodic):
+    for seed in range(3):
+        du = -np.random.default_rng(seed).integers(1, 10, 200_000)
+        du[-1] *= periodic
+        dl = np.roll(du, 1)
+        with pytest.raises(mg.SingularMatrixError):
+            solve(here, dl, -dl - du, du, random(len(du)), periodic=periodic)

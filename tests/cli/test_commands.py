@@ -43,7 +43,7 @@ def test_without_b_the_solution_is_all_ones(solve):
 
 def test_with_b_as_json(solve):
     np.save("b.npy", random((20, 3), complex))
-    status, out, _ = solve("a.mtx", "b.npy", "-o", "x.npy", "--json")
+    status, out, _ = solve("a.mtx", "-o", "x.npy", "b.npy", "--json")
     assert (status, json.loads(out)["right_hand_sides"]) == (0, 3)
     np.testing.assert_allclose(random((20, 20)) @ np.load("x.npy"), np.load("b.npy"), atol=1e-12)
 
@@ -86,3 +86,10 @@ def test_ill_conditioning_is_reported(solve):
 def test_a_public_matrix(solve, public_matrix):
     _, out, _ = solve(str(public_matrix("west0479")), "--json")
     assert json.loads(out)["backward_error"] < 479 * eps(float)
+
+
+def test_pos_reads_the_lower_triangle_for_b_and_the_error_too(solve):
+    np.save("lower.npy", [[4, np.nan], [2, 3]])
+    _, out, _ = solve("lower.npy", "--assume-a", "pos", "-o", "x.npy", "--json")
+    assert json.loads(out)["backward_error"] < 2 * eps(float)
+    np.testing.assert_allclose(np.load("x.npy"), 1, 1e-15)

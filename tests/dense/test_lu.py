@@ -68,3 +68,15 @@ def test_panels_wider_than_one_run_of_swaps(here, block):
         for trans in "NT":
             x = f.solve(b, trans=trans)
             assert backward_error(transposed(a, trans), x, b) < 100 * eps(np.float32)
+
+
+def test_a_pivot_that_overflows_is_refused(place):
+    a = np.float32([[2e38, 2e38], [2e38, -2e38]])
+    for matrices, block in ((a, None), (a, 1), (a[None], None)):
+        with pytest.raises(np.linalg.LinAlgError, match="overflows"):
+            mg.solve(place.put(matrices), a[0], block=block)
+
+
+def test_a_subnormal_pivot_is_refused_on_the_cpu():
+    with pytest.raises(np.linalg.LinAlgError, match="underflows"):
+        mg.lu(np.array([[1.0, 1], [1, -1]]) * 1e-310)

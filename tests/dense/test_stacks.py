@@ -118,3 +118,11 @@ def test_stacks_that_do_not_broadcast_and_factors_of_stacks():
         mg.solve(np.ones((2, 3, 3)), np.ones((4, 3, 1)))
     with pytest.raises(ValueError, match="one matrix"):
         mg.LU(np.ones((2, 3, 3)))
+
+
+def test_one_matrix_with_a_stack_in_awkward_chunks(lazy):
+    a, b = random((2, 2)), random((3, 2, 4))
+    placed = lazy.put(b, ((0, 1, 2), (1, 1), (2, 2)))
+    np.testing.assert_allclose(mg.to_numpy(mg.solve(a, placed)), np.linalg.solve(a, b), 1e-13)
+    assert mg.to_numpy(mg.solve_triangular(a, placed[:, :, :0])).shape == (3, 2, 0)
+    assert mg.to_numpy(mg.expm(lazy.put(np.ones((0, 0)), ((0, 0), (0, 0, 0))))).shape == (0, 0)

@@ -51,6 +51,7 @@ def test_compressed(tmp_path):
         ("array real skew-symmetric", "2 2\n5", [[0, -5], [5, 0]]),
         ("coordinate complex hermitian", "2 2 1\n2 1 1 2", [[0, 1 - 2j], [1 + 2j, 0]]),
         ("coordinate pattern symmetric", "2 2 2\n1 1\n2 1", [[1, 1], [1, 0]]),
+        ("array unsigned-integer general", "1 1\n7", [[7]]),
         ("coordinate double general", "1 1 1\n1 1 0.5", [[0.5]]),
         ("coordinate real general", "1 2 0", [[0, 0]]),
         ("array real general", "0 0", []),

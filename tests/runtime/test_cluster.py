@@ -117,6 +117,7 @@ def test_a_gpu_without_its_packages_is_not_quietly_left_idle(monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [{"workers": 0}, {"backend": "gpu"}, {"protocol": "ib"}, {"stall_timeout": 0},
+     {"n_workers": 2},
      {"backend": "cpu", "protocol": "ucx"}],
 )  # fmt: skip
 def test_bad_arguments_start_nothing(options):
@@ -172,11 +173,13 @@ def test_a_late_worker_gets_a_backend_and_work(backend):
         assert all(worker["totals"]["flops"] for worker in cluster.snapshot()["workers"])
 
 
-def test_a_factor_on_a_closed_cluster_raises(no_cluster):
-    with mg.start(1, backend="cpu"):
-        f = mg.LU(mg.asarray(np.eye(3)))
-    with pytest.raises(mg.WorkerLostError, match="closed"):
-        f.solve(np.ones(3))
+def test_what_was_on_a_closed_cluster_raises(no_cluster):
+    with mg.start(1, backend="cpu", processes=False):
+        a = mg.asarray(np.eye(3))
+        f = mg.LU(a)
+    for use in (f.solve, mg.to_numpy, mg.asarray, mg.lu, mg.expm):
+        with pytest.raises(mg.WorkerLostError, match="closed"):
+            use(a + 1)
     f.close()
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from multigpu.backend.protocol import Array
+from multigpu.errors import out_of_range
 
 
 def potrf(a: Array) -> int | None:
@@ -23,6 +24,9 @@ def getrf(a: Array) -> tuple[Array, int | None]:
     factor, swaps, info = lapack.get_lapack_funcs("getrf", (a,))(a, overwrite_a=1)
     if factor is not a:
         a[...] = factor
+    sizes = np.abs(factor.diagonal())  # OpenBLAS does not divide by a subnormal pivot
+    if not np.isfinite(sizes).all() or ((sizes > 0) & (sizes < np.finfo(a.dtype).tiny)).any():
+        raise out_of_range()
     return swaps, info - 1 if info else None
 
 

@@ -14,9 +14,11 @@ from multigpu.backend.cuda.blas import LOWER
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.cuda.matrices import leading_dimension
 from multigpu.backend.protocol import Array
+from multigpu.errors import out_of_range
 
 _DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _SWAP_THREADS = 512
+_OUT_OF_RANGE = -1000
 _INFO_BYTES = 512  # keeps the workspace after it aligned
 
 
@@ -25,13 +27,24 @@ def _default_parameters() -> int:
     return cusolverDn.create_params()
 
 
-def _run(routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int]) -> int | None:
-    """Call a factorization and wait for it. Returns the pivot that it reports, from 0."""
+def _run(
+    routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int], check: Array = None
+) -> int | None:
+    """Call a factorization and wait for it. Returns the pivot that it reports, from 0.
+
+    Raises if the diagonal of the matrix `check` is not finite afterwards.
+    """
     on_device, on_host = workspace
     memory, host = cupy.cuda.alloc(_INFO_BYTES + on_device), np.empty(on_host, np.uint8)
     info, device = memory.ptr, memory.ptr + _INFO_BYTES
     routine(*arguments, device, on_device, host.ctypes.data if on_host else 0, on_host, info)
+    if check is not None:
+        count, step = check.shape[1], leading_dimension(check) + 1
+        look = kernel(programs.matrices(check.dtype), "check_diagonal")
+        look((-(-count // 128),), (128,), (check, step, count, info, _OUT_OF_RANGE))
     status = staging.read_integer(info, 4)
+    if status == _OUT_OF_RANGE:
+        raise out_of_range()
     if status < 0:
         raise RuntimeError(f"cuSOLVER refused argument {-status} of {routine.__name__}")
     return status - 1 if status else None
@@ -49,7 +62,7 @@ def getrf(handle: int, a: Array) -> tuple[Array, int | None]:
     matrix = handle, _default_parameters(), *a.shape, kind, a.data.ptr, leading_dimension(a)
     pivots = cupy.empty(count, np.int64)
     workspace = cusolverDn.xgetrf_buffer_size(*matrix, kind)
-    zero_pivot = _run(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace)
+    zero_pivot = _run(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace, a)
     return _trace(pivots), zero_pivot
 
 
