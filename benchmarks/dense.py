@@ -22,7 +22,7 @@ def _flops(name: str, n: int) -> float:
 
 
 def _repeats(n: int) -> int:
-    return 101 if n <= 2048 else 15 if n <= 8192 else 5
+    return 101 if n <= 2048 else 15 if n <= 8192 else 5 if n <= 16384 else 3
 
 
 def _ours(name: str, a: Any, **options: Any) -> Timing:

@@ -71,7 +71,9 @@ class Banded(NamedTuple):
     axis: int
     periodic: bool
     tolerance: float
-    """A pivot this small beside its column, once the rows are scaled alike, counts as zero."""
+    """Once the rows are scaled alike, a pivot counts as zero below epsilon times its column. A last
+    pivot, which has only zeros under it, gathers the errors of other rows: its limit is 16 epsilon,
+    or this times the share of the rows over which the solution is spread."""
 
 
 class Breakdown(NamedTuple):

@@ -162,3 +162,15 @@ def test_rounding_errors_that_add_up_over_a_long_system_do_not_hide_a_null_space
         dl = np.roll(du, 1)
         with pytest.raises(mg.SingularMatrixError):
             solve(here, dl, -dl - du, du, random(len(du)), periodic=periodic)
+
+
+def test_a_small_last_pivot_that_few_rows_feed_is_not_singular(here):
+    dl, d, du, b = systems(2000, np.float32)
+    dl[-2:], d[-2:], du[-2] = (0, 1), (1, 1 + 2e-5), 1
+    assert backward_error(dl, d, du, b, solve(here, dl, d, du, b)) < 16 * eps(np.float32)
+
+
+def test_a_small_inner_pivot_that_is_known_exactly_is_not_singular(here):
+    dl, d, du, b = systems(2000, np.float32)
+    dl[900], d[900], du[899], dl[901] = 0, 1e-5, 1, 1e-5
+    assert backward_error(dl, d, du, b, solve(here, dl, d, du, b)) < 16 * eps(np.float32)

@@ -8,12 +8,14 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import lapack
 
+from multigpu.backend.cpu.process import keep_temporaries
 from multigpu.backend.protocol import Array, Banded, Breakdown
 
 _UNKNOWNS_AT_ONCE = 2**14
 
 
 def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
+    keep_temporaries()
     out, *operands = (
         np.moveaxis(x, problem.axis, -1)[None] for x in (out, *problem.diagonals, problem.b)
     )
@@ -73,9 +75,9 @@ def _solve(rows: Array, b: Array, tolerance: float) -> tuple[Array, Array]:
     undefined = ~(np.isfinite(largest) & np.isfinite(b)).all(axis=1)
 
     # Rows are scaled by powers of two, so that pivots can be compared across them.
-    limits, bits = np.finfo(b.dtype), largest.view(f"i{largest.itemsize}")
-    bits &= -(1 << limits.nmant)  # leaves the exponent
-    scale = 0.5 / np.maximum(largest, limits.tiny, out=largest)
+    info, bits = np.finfo(b.dtype), largest.view(f"i{largest.itemsize}")
+    bits &= -(1 << info.nmant)  # leaves the exponent
+    scale = 0.5 / np.maximum(largest, info.tiny, out=largest)
     rows *= scale
     b *= scale
     sizes *= scale
@@ -84,36 +86,45 @@ def _solve(rows: Array, b: Array, tolerance: float) -> tuple[Array, Array]:
         np.maximum(column_size[:, k:], sizes[half + k, :, :-k], out=column_size[:, k:])
         np.maximum(column_size[:, :-k], sizes[half - k, :, k:], out=column_size[:, :-k])
 
-    x, vanished = _solve_apart(rows, b, tolerance * column_size, undefined)
-    return x, vanished & ~undefined[:, None]
-
-
-def _solve_apart(rows: Array, b: Array, floor: Array, skipped: Array) -> tuple[Array, Array]:
-    """Solve so that no system's NaN or infinity reaches another across the zeros between them."""
-    rows[:, skipped], b[skipped], floor[skipped] = 0, 0, 0
-    rows[len(rows) // 2, skipped] = 1
-    x, vanished = _solve_joined(rows, b, floor)
-    singular = vanished.any(axis=1)
-    if len(b) > 1 and not np.isfinite(x).all():
-        if singular.any():
-            x, more = _solve_apart(rows, b, floor, singular)
-            vanished |= more
-        else:  # a solution overflowed: halve the batch until it is alone
-            for part in (slice(len(b) // 2), slice(len(b) // 2, None)):
-                x[part], vanished[part] = _solve_apart(
-                    rows[:, part], b[part], floor[part], skipped[part]
-                )
-    x[skipped | singular] = np.nan
+    x, doubt = _solve_apart(rows, b, column_size, undefined)
+    limit: Array = 0
+    if (doubt <= tolerance).any():
+        sizes = np.abs(x)
+        spread = np.square(sizes / sizes.max(axis=1, keepdims=True)).mean(axis=1, keepdims=True)
+        exact = (doubt == 0).any(axis=1, keepdims=True)
+        limit = np.where(exact, 0, tolerance * np.nan_to_num(spread, nan=1))
+    vanished = (doubt <= limit) & ~undefined[:, None]
+    x[vanished.any(axis=1)] = np.nan
     return x, vanished
 
 
-def _solve_joined(rows: Array, b: Array, floor: Array) -> tuple[Array, Array]:
+def _solve_apart(rows: Array, b: Array, sizes: Array, skipped: Array) -> tuple[Array, Array]:
+    """Solve so that no system's NaN or infinity reaches another across the zeros between them."""
+    rows[:, skipped], b[skipped], sizes[skipped] = 0, 0, 1
+    rows[len(rows) // 2, skipped] = 1
+    x, doubt = _solve_joined(rows, b, sizes)
+    singular = (doubt == 0).any(axis=1)
+    if len(b) > 1 and not np.isfinite(x).all():
+        if singular.any():
+            x, again = _solve_apart(rows, b, sizes, singular)
+            doubt[~singular] = again[~singular]
+        else:  # a solution overflowed: halve the batch until it is alone
+            for part in (slice(len(b) // 2), slice(len(b) // 2, None)):
+                x[part], doubt[part] = _solve_apart(
+                    rows[:, part], b[part], sizes[part], skipped[part]
+                )
+    x[skipped | singular] = np.nan
+    return x, doubt
+
+
+def _solve_joined(rows: Array, b: Array, sizes: Array) -> tuple[Array, Array]:
+    """x, and for each pivot: 0 if it vanishes, its relative size if it is a last one, or inf."""
     half, size = len(rows) // 2, b.size
     rows = rows.reshape(len(rows), size)
     if half == 1 and size > 2:
         gttrf, gttrs = lapack.get_lapack_funcs(("gttrf", "gttrs"), (b,))
         *factors, _ = gttrf(rows[0, 1:], rows[1], rows[2, :-1])
-        pivots = factors[1]
+        pivots, last = factors[1], np.append(factors[0] == 0, True)
         x, _ = gttrs(*factors, b.reshape(size, 1))
     else:
         gbtrf, gbtrs = lapack.get_lapack_funcs(("gbtrf", "gbtrs"), (b,))
@@ -121,6 +132,9 @@ def _solve_joined(rows: Array, b: Array, floor: Array) -> tuple[Array, Array]:
         for k in range(-half, half + 1):
             band[2 * half - k] = np.roll(rows[half + k], k)
         band, swaps, _ = gbtrf(band, half, half, overwrite_ab=1)
-        pivots = band[2 * half]
+        pivots, last = band[2 * half], ~band[2 * half + 1 :].any(axis=0)
         x, _ = gbtrs(band, half, half, b.reshape(size, 1), swaps)
-    return x.reshape(b.shape), np.abs(pivots).reshape(b.shape) <= floor
+    pivots, sizes, eps = np.abs(pivots), sizes.ravel(), np.finfo(b.dtype).eps
+    doubt = np.where(last, pivots / sizes, np.inf)
+    doubt[(pivots <= eps * sizes) | (doubt <= 16 * eps)] = 0
+    return x.reshape(b.shape), doubt.reshape(b.shape)

@@ -8,13 +8,15 @@ from math import factorial
 import numpy as np
 
 from multigpu.backend import careful_expm, taylor
+from multigpu.backend.cpu.process import keep_temporaries
 from multigpu.backend.protocol import Array, DType
 
-_SLICE_BYTES = 2**18
+_SLICE_BYTES = 2**17
 """The powers of a slice stay in cache."""
 
 
 def expm(a: Array) -> Array:
+    keep_temporaries()
     out, unstable = np.empty_like(a), np.zeros(len(a), bool)
     count = max(1, _SLICE_BYTES // a[0].nbytes)
     with np.errstate(all="ignore"):
@@ -41,7 +43,8 @@ def _expm(a: Array) -> tuple[Array, Array]:
 
     halvings = taylor.halvings_for(norm, radius)
     squarings += halvings
-    powers *= _halved(halvings, a.dtype) ** np.arange(1, 5, dtype=np.int8)[:, None, None, None]
+    for k, power in enumerate(powers, start=1):
+        _parts(power)[...] *= _halved(k * halvings, a.dtype)[:, 0]
 
     # F = exp(X) - I by Horner's rule in X^4, whose coefficients are cubics in X
     terms = np.tensordot(_coefficients(degree, np.finfo(a.dtype).dtype), _parts(powers), 1)
@@ -91,8 +94,11 @@ def _square(f: Array, squarings: Array, watched: bool) -> tuple[Array, Array]:
         if watched:
             sizes[done, active] = _size(e)
         e = g @ e
-        e += h[:, :, None] * g
-        f[active], held[active] = e, h
+        g *= h[:, :, None]
+        g += e
+        if done >= fewest:
+            f[active] = g
+        held[active] = h
     _diagonal(f)[...] += held
     if watched:
         sizes[squarings, np.arange(len(f))] = _size(f)

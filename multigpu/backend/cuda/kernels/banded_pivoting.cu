@@ -70,7 +70,8 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
   BandRow window[HALF + 1] = {};
   Real column_size[WIDTH] = {};
   bool finite = true;
-  Index singular = -1;
+  Index singular = -1, doubted = -1;
+  Real doubt = tolerance;  // the least of the last pivots, relative to its column
   BandRow ahead = fetch(system, 0, finite);
   for (Index i = -HALF; i < n; ++i) {
     window[HALF] = ahead;
@@ -87,8 +88,13 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
           window[r] = window[0];
           window[0] = larger;
         }
-      if (singular < 0 && modulus(window[0].at[0]) <= Real(tolerance) * column_size[0])
+      bool last = true;  // of a block of equations that no later one depends on
+      UNROLLED(r, HALF) last &= magnitude(window[r + 1].at[0]) == 0;
+      const Real size = modulus(window[0].at[0]);
+      if (singular < 0 && size <= (last ? 16 : 1) * EPSILON * column_size[0])
         singular = row_at(i, n);
+      if (last && size < doubt * column_size[0])
+        doubt = size / column_size[0], doubted = row_at(i, n);
       const Scalar inverse = saved(i, 0) = reciprocal(window[0].at[0]);
 #pragma unroll
       for (int j = 1; j < WIDTH; ++j) saved(i, j) = window[0].at[j];
@@ -108,7 +114,7 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
     }
   }
 
-  vanished[me] = finite ? singular : -1;
+  double squares = 0, peak = 0;
   BandRow later = {};  // at[j] is the unknown j places on
 #pragma unroll 4
   for (Index i = n - 1; i >= 0; --i) {
@@ -119,7 +125,15 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
       sum = multiply_add(-saved(i, j), later.at[j], sum);
     }
     later.at[0] = sum * saved(i, 0);
-    system.at(SOLUTION, row_at(i, n)) =
-        finite && singular < 0 ? later.at[0] : Scalar(not_a_number());
+    system.at(SOLUTION, row_at(i, n)) = later.at[0];
+    const double size = modulus(later.at[0]);
+    squares += size * size;
+    peak = fmax(peak, size * size);
   }
+
+  // Rounding errors add up over the rows where a null vector lives, and x shows where that is.
+  if (singular < 0 && !(doubt > tolerance * (squares / peak / n))) singular = doubted;
+  vanished[me] = finite ? singular : -1;
+  if (!finite || singular >= 0)
+    for (Index i = 0; i < n; ++i) system.at(SOLUTION, i) = Scalar(not_a_number());
 }
