@@ -35,20 +35,14 @@ def _across(systems: Systems, width: int) -> int:
     return min(_bits(width // systems.dtype.itemsize), _bits(systems.count))
 
 
-def _fit(
-    systems: Systems, along: int, choices: tuple[int, ...], narrowest: int
-) -> tuple[int, int] | None:
+def _fit(systems: Systems, along: int, choices: tuple[int, ...]) -> tuple[int, int] | None:
     """The threads and the `across` of the smallest block that holds whole systems.
 
-    It reads whole lines of memory if it can, and never fewer than `narrowest` bytes together.
+    It reads whole lines of memory if it can, and whole sectors at least.
     """
-    for width, options in (
-        (_LINE_BYTES, choices[:1]),
-        (_LINE_BYTES // 2, choices),
-        (narrowest, choices),
-    ):
+    for width in (_LINE_BYTES, _LINE_BYTES // 2, _SECTOR_BYTES):
         across = _across(systems, width)
-        for threads in options:
+        for threads in choices[:1] if width == _LINE_BYTES else choices:
             if 1 << along + across <= threads:
                 return threads, across
     return None
@@ -78,8 +72,7 @@ def one_pass(systems: Systems, floor: float) -> Launch | None:
     if rows in SHORT_ORDERS and not systems.interleaved:
         lengths = tuple(length for length in lengths if length <= 4)
     along = _bits(-(-rows // lengths[-1]))
-    # For three diagonals, reading twice in `in_levels` beats reading sector by sector.
-    if not (fit := _fit(systems, along, threads, _SECTOR_BYTES if side > 1 else _LINE_BYTES // 2)):
+    if not (fit := _fit(systems, along, threads)):
         return None
     length = next(length for length in lengths if length << along >= rows)
     full = systems.n == side * length << along and length in programs.FULL_LENGTHS
@@ -109,7 +102,7 @@ def one_matrix(systems: Systems, floor: float) -> Launch | None:
         return None
     length, threads = programs.shared_shapes(systems.dtype)
     along = _bits(-(-systems.n // length))
-    if not (fit := _fit(systems, along, threads, _SECTOR_BYTES)):
+    if not (fit := _fit(systems, along, threads)):
         return None
     staging = not fit[1] and fit[0] == threads[0]  # larger blocks lack the shared memory
     access = systems.access(
