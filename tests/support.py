@@ -55,6 +55,12 @@ def eventually(condition, seconds=20):
     return True
 
 
+def solves(seed=0):
+    """Whether the current cluster gets a small system right, spread over all its workers."""
+    a, b = random((40, 40), seed=seed), random(40)
+    return backward_error(a, mg.solve(mg.asarray(a), b, block=8), b) < 40 * eps(float)
+
+
 def stored_keys(cluster):
     held = cluster.client.run(lambda dask_worker: list(dask_worker.state.tasks))
     return {key for keys in held.values() for key in keys}

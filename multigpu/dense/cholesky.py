@@ -86,7 +86,7 @@ class Cholesky(Factor):
         return self._stored.triangle(Triangle(lower=True))
 
     def solve(self, b: Any) -> Array:
-        """The x with ``a @ x == b``, for b of shape (n,) or (n, k).
+        """The x with ``a @ x == b``, for b of shape (n,) or (..., n, k).
 
         Warns with `IllConditionedWarning` if `a` is singular to working precision.
         """

@@ -97,7 +97,7 @@ class LU(Factor):
         return self._stored.triangle(Triangle(lower=False))
 
     def solve(self, b: Any, *, trans: Trans = "N") -> Array:
-        """The x with ``op(a) @ x == b``, for b of shape (n,) or (n, k).
+        """The x with ``op(a) @ x == b``, for b of shape (n,) or (..., n, k).
 
         op is nothing for "N", the transpose for "T" and the conjugate transpose for "C". Raises
         `SingularMatrixError` at a zero pivot, and warns with `IllConditionedWarning` if `a` is

@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from multigpu.backend.protocol import LOWER, WHOLE, Array, Backend, Band, DType
+from multigpu.backend.protocol import (
+    LOWER,
+    STRICTLY_LOWER,
+    UPPER,
+    WHOLE,
+    Array,
+    Backend,
+    Band,
+    DType,
+)
 from multigpu.backend.select import to_host
 from multigpu.dense.conditioning import MARGIN, PROBES
 from multigpu.dense.substitution import Sweep, adjoint
@@ -96,9 +105,9 @@ def lu(chunk: Chunk, a: Array) -> tuple[list[Array], Array]:
     """l and u, and p on the host."""
     xp, a = chunk.backend.xp, chunk.load("a", a)
     order, (_, m, n) = to_host(_getrf(chunk, a)), a.shape
-    l = chunk.clear(a[:, :, :m].copy(), keep=Band(low=1))
+    l = chunk.clear(a[:, :, :m].copy(), keep=STRICTLY_LOWER)
     l += xp.eye(m, min(m, n), dtype=a.dtype)
-    u = chunk.clear(a[:, :n].copy(), keep=Band(high=0))
+    u = chunk.clear(a[:, :n].copy(), keep=UPPER)
     return [chunk.shaped(l), chunk.shaped(u)], chunk.shaped(np.argsort(order, axis=1))
 
 

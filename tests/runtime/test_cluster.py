@@ -15,14 +15,9 @@ from distributed import Client, LocalCluster
 
 import multigpu as mg
 from multigpu.backend.cuda.driver import visible_gpus
-from tests.support import backward_error, definite, eps, eventually, random
+from tests.support import definite, eventually, random, solves
 
 LOOPBACK = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-
-
-def solves(seed=0):
-    a, b = random((40, 40), seed=seed), random(40)
-    return backward_error(a, mg.solve(mg.asarray(a), b, block=8), b) < 40 * eps(float)
 
 
 def tasks_since(cluster, start, operation):

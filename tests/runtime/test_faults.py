@@ -20,6 +20,7 @@ from tests.support import (
     eps,
     eventually,
     random,
+    solves,
     stored_keys,
     used_memory,
 )
@@ -44,11 +45,6 @@ class Saboteur(WorkerPlugin):
 def two(backend):
     with mg.start(2, backend=backend, stall_timeout=30) as cluster:
         yield cluster
-
-
-def solves():
-    a, b = random((40, 40)), random(40)
-    return backward_error(a, mg.solve(mg.asarray(a), b, block=8), b) < 40 * eps(float)
 
 
 def test_work_is_redone_when_a_worker_dies(two, tmp_path):
