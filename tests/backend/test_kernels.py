@@ -19,8 +19,9 @@ def put(no_cluster):
         yield cupy.asarray
 
 
-@pytest.mark.parametrize("n", [3, 7, 20, 67])
+@pytest.mark.parametrize("n", [3, 4, 7, 20, 67])
 def test_expm(put, dtype, n):
+    dtype = "complex128" if n == 4 and dtype == "float64" else dtype  # a thread for each row
     g = random((5, n, n), dtype)
     a = (g - g.conj().swapaxes(1, 2)) * np.array([0.01, 0.3, 6, 1, 1], dtype)[:, None, None]
     a[4, 0, 0] = np.nan
@@ -41,6 +42,14 @@ def test_bands(put, dtype, diagonals, n, axis):
         assert relative_error(x, solver(operands)(*operands, axis=axis, **options)) < 500 * eps(
             dtype
         )
+
+
+@pytest.mark.parametrize("diagonals", [3, 5])
+def test_sweeps(put, monkeypatch, dtype, diagonals):
+    monkeypatch.setattr("multigpu.backend.cuda.tilings.SWEPT_FROM", 2)
+    operands = systems((1101, 9), dtype, diagonals=diagonals)
+    x = solver(operands)(*map(put, operands), axis=0)
+    assert relative_error(x, solver(operands)(*operands, axis=0)) < 10 * eps(dtype)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -54,7 +54,7 @@ def _solve_compacted(problem: Banded, out: Array) -> Breakdown | None:
 
 
 def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: float) -> None:
-    if launch := tilings.one_pass(systems, floor):
+    if launch := tilings.in_sweeps(systems, floor) or tilings.one_pass(systems, floor):
         arguments = systems.argument(operands), by_value([flags], launch.tiling)
         kernel(launch.program, "solve")(launch.grid, launch.block, arguments)
         return

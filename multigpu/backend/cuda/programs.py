@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import Enum
 from functools import cache
 from importlib.resources import files
-from itertools import product
+from itertools import cycle, product
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from multigpu.backend.protocol import DType
 DTYPES = tuple(np.dtype(char) for char in "fdFD")
 FULL_LENGTHS = (2, 4, 8)
 """Only runs of this many block rows get the kernels that are specialized for full runs."""
+SWEPT_ROWS = 8
 OPTIONS = ("--std=c++17",)
 
 
@@ -80,6 +81,8 @@ def expm(n: int, dtype: DType, *, tensor: bool) -> tuple[Program, int] | None:
     if n <= 4 and n * n * dtype.itemsize <= 128:
         program = _program("expm_thread.cu", dtype, N=n, THREADS=64, **method)
         return program, 64
+    if n <= 4:
+        return _program("expm_rows.cu", dtype, N=n, THREADS=128, **method), 32
     if n > (64 if tensor and dtype.kind == "f" else 32):
         return None
     tiles = -(-n // 8)
@@ -106,17 +109,22 @@ def banded_shapes(dtype: DType, reach: int) -> tuple[tuple[int, ...], tuple[int,
     Registers limit the first, and 48 KB of shared memory the second.
     """
     if reach == 1:
-        return ((3, 4), (128, 256)) if dtype.itemsize == 16 else ((4, 5, 6, 8), (128, 256, 512))
+        return ((3, 4), (128, 256)) if dtype.itemsize == 16 else ((4, 5, 6, 7, 8), (128, 256, 512))
     return {4: ((3, 4), (128, 256)), 8: ((3, 4), (128,)), 16: ((2,), (64,))}[dtype.itemsize]
 
 
-def banded(dtype: DType, reach: int, rows: int, threads: int, access: Access) -> Program:
+def banded(
+    dtype: DType, reach: int, rows: int, threads: int, access: Access, along: int, across: int
+) -> Program:
     # A thread keeps its rows, and nearly as much again in eliminated form.
     registers = 42 + rows * dtype.itemsize * (7 if reach == 1 else 24) // 4
     if registers < 160 and threads > 128:
         registers = min(registers, 128)  # a few spills cost less than a lone block
     shape = {"ROWS": rows, "THREADS": threads, "BLOCKS_PER_SM": _resident(threads, registers)}
-    return _program("banded.cu", dtype, REACH=reach, ACCESS=access.value, **shape)
+    # The last five levels go by shuffles, where that is faster: they take more registers.
+    shuffled = 0 if across or (threads == 512 and rows > 5) else 5
+    bits = {"ALONG_BITS": along, "ACROSS_BITS": across, "TOP": max(along - shuffled, 0)}
+    return _program("banded.cu", dtype, REACH=reach, ACCESS=access.value, **shape, **bits)
 
 
 def _resident(threads: int, registers: int) -> int:
@@ -128,6 +136,11 @@ def banded_long(dtype: DType, reach: int, access: Access) -> Program:
     return _program(
         "banded_long.cu", dtype, REACH=reach, ROWS=rows, THREADS=128, ACCESS=access.value
     )
+
+
+def banded_sweep(dtype: DType, reach: int, access: Access) -> Program:
+    shape = {"ROWS": SWEPT_ROWS // block_side(reach), "THREADS": 64, "BLOCKS_PER_SM": 4}
+    return _program("banded_sweep.cu", dtype, REACH=reach, ACCESS=access.value, **shape)
 
 
 def shared_shapes(dtype: DType) -> tuple[int, tuple[int, ...]]:
@@ -147,6 +160,8 @@ def banded_pivoting(dtype: DType, reach: int, periodic: bool) -> Program:
 
 
 def every_program(*, tensor: bool) -> Iterator[Program]:
+    """Only the ways of cutting a block into systems are sampled: they take turns."""
+    turns = cycle(range(11))
     for dtype in DTYPES:
         yield from (matrices(dtype), expm_steps(dtype))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}
@@ -154,8 +169,12 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
             lengths, blocks = banded_shapes(dtype, reach)
             for rows, threads, access in product(lengths, blocks, Access):
                 if access in (Access.STRIDED, Access.STAGED) or rows in FULL_LENGTHS:
-                    yield banded(dtype, reach, rows, threads, access)
+                    across = next(turns) % 3 * (access in (Access.STRIDED, Access.ABREAST))
+                    along = next(turns) % (threads.bit_length() - across)
+                    yield banded(dtype, reach, rows, threads, access, along, across)
             yield from (banded_long(dtype, reach, a) for a in Access if a != Access.STAGED)
+        for reach, access in product((1, 2), (Access.STRIDED, Access.ABREAST)):
+            yield banded_sweep(dtype, reach, access)
         blocks = shared_shapes(dtype)[1]
         for threads, access in product(blocks, Access):
             if access != Access.STAGED or threads == blocks[0]:

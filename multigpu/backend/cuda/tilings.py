@@ -10,8 +10,10 @@ from multigpu.backend.cuda.programs import Program
 from multigpu.backend.cuda.systems import Systems, tiling
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-SHORT_ORDERS = (16, 32, 64)
+SHORT_ORDERS = (16, 32)
 """These have so few levels of reduction that more threads with fewer rows each are faster."""
+SWEPT_FROM = 2**14
+"""With a thread for each, fewer systems do not keep the memory busy."""
 _ALL, _SIDES = slice(None), slice(-2, None)
 
 
@@ -77,8 +79,23 @@ def one_pass(systems: Systems, floor: float) -> Launch | None:
     length = next(length for length in lengths if length << along >= rows)
     full = systems.n == side * length << along and length in programs.FULL_LENGTHS
     access = systems.access(_ALL, full=full, staging=not fit[1])
-    program = programs.banded(systems.dtype, systems.reach, length, fit[0], access)
+    program = programs.banded(systems.dtype, systems.reach, length, fit[0], access, along, fit[1])
     return _whole_systems(systems, program, rows, along, fit[1], floor)
+
+
+@lru_cache(maxsize=256)
+def in_sweeps(systems: Systems, floor: float) -> Launch | None:
+    """For kernels/banded_sweep.cu, or None if that does not apply or one pass is faster."""
+    if not systems.interleaved or systems.periodic or systems.count < SWEPT_FROM:
+        return None
+    whole = one_pass(systems, floor)
+    if whole and systems.dtype.itemsize << whole.program.macro("ACROSS_BITS") > _SECTOR_BYTES:
+        return None
+    access = systems.access(_ALL, full=systems.n % programs.SWEPT_ROWS == 0, staging=False)
+    program = programs.banded_sweep(systems.dtype, systems.reach, access)
+    threads, parts = program.macro("THREADS"), -(-systems.n // programs.SWEPT_ROWS)
+    grid = -(-systems.count // threads)
+    return Launch(program, (grid,), (threads,), tiling(systems.n, parts, 0, 0, floor), parts)
 
 
 @lru_cache(maxsize=256)

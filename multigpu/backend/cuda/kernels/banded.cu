@@ -8,14 +8,18 @@
 #include "ring.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    solve(const __grid_constant__ Systems systems, const __grid_constant__ Tiling tiling) {
+    solve(const __grid_constant__ Systems systems, const __grid_constant__ Tiling given) {
+  // As constants, these unroll the levels of the reduction and remove most index arithmetic.
+  Tiling tiling = given;
+  tiling.along_bits = ALONG_BITS, tiling.across_bits = ACROSS_BITS, tiling.parts = 1 << ALONG_BITS;
   // The warps' stages and the ring take turns in the same memory.
   constexpr int STAGES = THREADS / 32 * Run<Partition::SLOTS>::STAGE;
   constexpr int RING = Ring::FIELDS * Ring::SLOTS;
   __shared__ Scalar memory[STAGES > RING ? STAGES : RING];
   __shared__ Vector firsts[THREADS];
   __shared__ Real sizes[THREADS];
-  const Ring ring = {memory, int(tiling.along_bits), int(tiling.across_bits)};
+  const Ring ring = {memory};
+  __builtin_assume(threadIdx.x < THREADS && blockDim.x == THREADS);
   const int me = threadIdx.x, previous = ring.round(0, me, -1), next = ring.round(0, me, 1);
 
   // Spare threads repeat the last system, so that they reach every barrier.

@@ -22,10 +22,21 @@ __device__ inline void mma(double& z0, double& z1, double x, double y) {
 }
 __device__ inline void mma(Complex<double>& z0, Complex<double>& z1, Complex<double> x,
                            Complex<double> y) {
+#if __CUDA_ARCH__ >= 900
+  // Hopper runs 16 rows in the time of 8: here, the real parts above the imaginary ones.
+  const double upper[] = {x.re, -x.im}, lower[] = {x.im, x.re}, right[] = {y.re, y.im};
+  UNROLLED(k, 2)
+    asm volatile(
+        "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6},"
+        "{%0, %1, %2, %3};"
+        : "+d"(z0.re), "+d"(z1.re), "+d"(z0.im), "+d"(z1.im)
+        : "d"(upper[k]), "d"(lower[k]), "d"(right[k]));
+#else
   mma(z0.re, z1.re, x.re, y.re);
   mma(z0.im, z1.im, x.re, y.im);
   mma(z0.re, z1.re, -x.im, y.im);
   mma(z0.im, z1.im, x.im, y.re);
+#endif
 }
 #else
 typedef Real WorkReal;
@@ -46,12 +57,19 @@ struct Strips {
 
   Shared& shared;
   const int strip, g, t;
+  // A last tile of at most four rows and columns holds them in its even places, which leaves one
+  // of its two steps of k with nothing to do.
+  const bool spread;
 
   __device__ int row() const { return 8 * strip + g; }
   __device__ int column(int e) const { return 8 * (e / 2) + 2 * t + e % 2; }
   __device__ static constexpr int row_of(int) { return 0; }
   __device__ bool on_diagonal(int e) const { return row() == column(e); }
-  __device__ bool is_inside(int e, int n) const { return row() < n && column(e) < n; }
+  // The matrix's row or column that a place holds.
+  __device__ int index(int place) const {
+    return spread && place >= N - 8 ? N - 8 + place % 8 / 2 + place % 2 * 4 : place;
+  }
+  __device__ bool is_inside(int e, int n) const { return index(row()) < n && index(column(e)) < n; }
   __device__ WorkScalar mirror(int e) const { return shared.y[column(e)][row()]; }
   __device__ bool any(bool flag) const {
     return TILES == 1 ? __ballot_sync(WHOLE_WARP, flag) : __syncthreads_or(flag);
@@ -85,8 +103,10 @@ struct Strips {
     Part z;
     UNROLLED(e, COUNT) z.at[e] = WorkScalar(0);
 #if TENSOR
-    UNROLLED(k, COUNT)
+    UNROLLED(k, COUNT) {
+      if (k == COUNT - 1 && spread) break;
       UNROLLED(j, TILES) mma(z.at[2 * j], z.at[2 * j + 1], x.at[k], shared.y[column(k)][8 * j + g]);
+    }
 #else
 #pragma unroll 1
     for (int holder = 0; holder < 4; ++holder)
@@ -108,13 +128,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Index matrix = Index(blockIdx.x) * TEAMS + warp / TILES;
   if (matrix >= count) return;
 
-  Strips team = {shared[warp / TILES], warp % TILES, lane / 4, lane % 4};
-  const Index row = (matrix * n + team.row()) * n;
+  Strips team = {shared[warp / TILES], warp % TILES, lane / 4, lane % 4, n <= N - 4};
+  const Index row = (matrix * n + team.index(team.row())) * n;
   const auto inside = [&](int e) { return team.is_inside(e, n); };
 
   Strips::Part part;
   UNROLLED(e, Strips::COUNT)
-    part.at[e] = WorkScalar(inside(e) ? a[row + team.column(e)] : Scalar(0));
+    part.at[e] = WorkScalar(inside(e) ? a[row + team.index(team.column(e))] : Scalar(0));
   bool unstable = false;
   part = exponential(team, part, n, unstable);
   if (unstable && team.row() == 0 && team.t == 0) flags[matrix] = flags[count] = 1;
@@ -123,8 +143,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int e = 0; e < Strips::COUNT; e += 2) {
     const Packet<Scalar, 2> pair = {Scalar(part.at[e]), Scalar(part.at[e + 1])};
-    Scalar* target = out + row + team.column(e);
-    if (n % 2 == 0) {
+    Scalar* target = out + row + team.index(team.column(e));
+    if (n % 2 == 0 && !(team.spread && e == Strips::COUNT - 2)) {
       if (inside(e)) *reinterpret_cast<Packet<Scalar, 2>*>(target) = pair;
     } else {
       if (inside(e)) target[0] = pair.at[0];

@@ -1,12 +1,22 @@
 // Cyclic reduction, in shared memory, of the interface equations that a block's threads hold.
 //
 // Each level keeps every second equation. Its work goes to the block's first threads, so that
-// whole warps fall idle rather than most lanes of every warp.
+// whole warps fall idle rather than most lanes of every warp. From level TOP, where each
+// system lies within a warp, the equations stay in registers, and need no barrier.
+
+template <int COLUMNS>
+__device__ Tile<COLUMNS> from_lane(Tile<COLUMNS> x, int lane) {
+  UNROLLED(i, SIDE)
+    UNROLLED(j, COLUMNS) x.at[i][j] = from_lane(x.at[i][j], lane);
+  return x;
+}
+__device__ inline Link from_lane(const Link& link, int lane) {
+  return {from_lane(link.left, lane), from_lane(link.right, lane), from_lane(link.value, lane)};
+}
 
 struct Ring {
   static constexpr int FIELDS = sizeof(Row) / sizeof(Scalar), SLOTS = 2 * THREADS;
   Scalar* memory;  // FIELDS arrays of SLOTS: level 0, then level 1, and so on
-  int along_bits, across_bits;
 
   template <class T>
   __device__ T get(int slot) const {
@@ -30,22 +40,46 @@ struct Ring {
 
   // The entry of a level that is `distance` further round the same system than entry i.
   __device__ int round(int level, int i, int distance) const {
-    const int mask = ((1 << (along_bits - level)) - 1) << across_bits;
-    return (i & ~mask) | ((i + distance * (1 << across_bits)) & mask);
+    const int mask = ((1 << (ALONG_BITS - level)) - 1) << ACROSS_BITS;
+    return (i & ~mask) | ((i + distance * (1 << ACROSS_BITS)) & mask);
   }
 
   // The slot of the first of the two equations that become entry i of the next level.
   __device__ int pair(int level, int i) const {
-    return level_start(level) + i + (i >> across_bits << across_bits);
+    return level_start(level) + i + (i >> ACROSS_BITS << ACROSS_BITS);
   }
 
   __device__ static void barrier(int threads) { threads <= 32 ? __syncwarp() : __syncthreads(); }
 
+  // This thread's equation of level TOP, with its unknown in place of b.
+  __device__ Row solve_in_warp(Row row) const {
+    const int me = threadIdx.x, steps = ALONG_BITS - TOP;
+    const int removed = min(__ffs((me >> ACROSS_BITS) + 1) - 1, steps);  // at this step
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      const Link link = row.normalized();
+      const Link before = from_lane(link, round(TOP, me, -(1 << step)));
+      const Link after = from_lane(link, round(TOP, me, 1 << step));
+      if (step < removed) row = row.without(before, after);
+    }
+    if (removed == steps) row.d = row.d + row.a + row.c;  // it is both of its own neighbours
+    const Link link = row.normalized();
+    row.b = link.value;
+#pragma unroll
+    for (int step = steps - 1; step >= 0; --step) {
+      const Vector before = from_lane(row.b, round(TOP, me, -(1 << step)));
+      const Vector after = from_lane(row.b, round(TOP, me, 1 << step));
+      if (step == removed) row.b = link.solve(before, after);
+    }
+    return row;
+  }
+
   // From a Row in each slot of level 0, leaves its unknown there. Begins and ends with a barrier.
   __device__ void solve() const {
-    const int me = threadIdx.x, second = 1 << across_bits;
+    const int me = threadIdx.x, second = 1 << ACROSS_BITS;
     __syncthreads();
-    for (int level = 0; level < along_bits; ++level) {
+#pragma unroll
+    for (int level = 0; level < TOP; ++level) {
       const int kept = THREADS >> (level + 1);
       if (me < kept) {
         const int first = pair(level, me);
@@ -56,14 +90,11 @@ struct Ring {
       }
       barrier(kept);
     }
-    if (me < THREADS >> along_bits) {
-      Row row = get<Row>(level_start(along_bits) + me);
-      row.d = row.d + row.a + row.c;  // it is both of its own neighbours
-      row.b = Divisor(row.d).divide(row.b);
-      put(level_start(along_bits) + me, row);
-    }
-    barrier(THREADS >> along_bits);
-    for (int level = along_bits - 1; level >= 0; --level) {
+    if (me < THREADS >> TOP)
+      put(level_start(TOP) + me, solve_in_warp(get<Row>(level_start(TOP) + me)));
+    barrier(THREADS >> TOP);
+#pragma unroll
+    for (int level = TOP - 1; level >= 0; --level) {
       if (me < THREADS >> (level + 1)) {
         const int first = pair(level, me), above = level_start(level + 1);
         const Vector own = get<Vector>(above + me);
@@ -77,8 +108,8 @@ struct Ring {
 
   // After `solve`: the diagonal block of this thread's equation, when it was divided by.
   __device__ Block pivot() const {
-    const int me = threadIdx.x, across = me & ((1 << across_bits) - 1);
-    const int level = min(__ffs((me >> across_bits) + 1) - 1, along_bits);
-    return get<Row>(level_start(level) + (me >> (across_bits + level) << across_bits) + across).d;
+    const int me = threadIdx.x, across = me & ((1 << ACROSS_BITS) - 1);
+    const int level = min(__ffs((me >> ACROSS_BITS) + 1) - 1, TOP);
+    return get<Row>(level_start(level) + (me >> (ACROSS_BITS + level) << ACROSS_BITS) + across).d;
   }
 };

@@ -14,6 +14,7 @@ struct Run {
   int first, end;  // the slots that hold rows
   int shift;       // from the warp's first entry to slot 0
   int total;       // of the warp's entries
+  Index turns;     // from an operand's first entry to this lane's first turn
   Scalar* stage;
 
   // `flat` is the system's number, and `stages` has room for every warp of the block.
@@ -24,6 +25,7 @@ struct Run {
     const int mine = int(flat - from_lane(flat, 0)) * int(systems.n) + int(start);
     shift = mine - from_lane(mine + first, 0);
     total = from_lane(shift + min(int(systems.n - start), COUNT), 31);
+    turns = flat * systems.n + start - shift + turn(0);
     stage = stages + threadIdx.x / 32 * STAGE;
   }
 
@@ -37,7 +39,8 @@ struct Run {
       const auto packet = *reinterpret_cast<const Packet<Scalar, COUNT>*>(from);
       UNROLLED(k, COUNT) values[k] = packet.at[k];
     } else if (ACCESS == STAGED) {
-      UNROLLED(k, COUNT) values[k] = turn(k) < total ? from[turn(k) - shift] : Scalar(0);
+      from = system.all.base[operand] + turns;
+      UNROLLED(k, COUNT) values[k] = turn(k) < total ? from[32 * k] : Scalar(0);
     } else {
       from = &system.at(operand, start);
       UNROLLED(k, COUNT) {
@@ -52,7 +55,7 @@ struct Run {
   __device__ void deal(Values& values, Wanted wanted) const {
     if (ACCESS == STAGED) {
       __syncwarp();
-      UNROLLED(k, COUNT) staged(turn(k)) = values[k];
+      UNROLLED(k, COUNT) in_turn(k) = values[k];
       __syncwarp();
       UNROLLED(k, COUNT) values[k] = holds(k) && wanted(k) ? staged(shift + k) : Scalar(0);
     } else if (ACCESS == PACKETS) {
@@ -74,8 +77,9 @@ struct Run {
         if (owner && holds(k)) staged(shift + k) = values[k];
       __syncwarp();
       if (!from_lane(int(owner), 0)) return;
+      to = system.all.base[SOLUTION] + turns;
       UNROLLED(k, COUNT)
-        if (turn(k) < total) to[turn(k) - shift] = staged(turn(k));
+        if (turn(k) < total) to[32 * k] = in_turn(k);
     } else {
       to = &system.at(SOLUTION, start);
       UNROLLED(k, COUNT) {
@@ -86,6 +90,10 @@ struct Run {
   }
 
   __device__ static int turn(int k) { return 32 * k + threadIdx.x % 32; }
-  // Padded, so that lanes a power of two apart meet different banks.
-  __device__ Scalar& staged(int i) const { return stage[i + (i >> (sizeof(Scalar) == 4 ? 5 : 4))]; }
+  // Lanes that are an even number of entries apart need padding to meet different banks.
+  __device__ static int padded(int i) {
+    return COUNT % 2 ? i : i + (i >> (sizeof(Scalar) == 4 ? 5 : 4));
+  }
+  __device__ Scalar& staged(int i) const { return stage[padded(i)]; }
+  __device__ Scalar& in_turn(int k) const { return stage[padded(turn(0)) + padded(32 * k)]; }
 };
