@@ -9,6 +9,10 @@ from benchmarks import harness, tables
 SUITES = {
     "dense": "dense.in_process",
     "dense_dask": "dense.through_dask",
+    "qr_matmul": "qr_matmul.through_dask",
+    "spectral": "spectral.through_dask",
+    "mixed": "mixed.in_process",
+    "spilling": "spilling.through_dask",
     "expm": "expm.in_process",
     "expm_sizes": "expm.every_size",
     "expm_accuracy": "expm_accuracy.in_process",

@@ -8,13 +8,17 @@ from typing import Any
 
 import multigpu as mg
 from benchmarks import matrices
-from benchmarks.harness import Timing, free_gpu_memory, measure, row
+from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle, workers_on_one_gpu
 from multigpu.backend.select import cuda_backend
 from multigpu.runtime.layout import Layout
 
 FACTORS = {"Cholesky": mg.Cholesky, "LU": mg.LU}
 PEERS = {"Cholesky": "torch.linalg.cholesky", "LU": "torch.linalg.lu_factor"}
 LARGE = {"Cholesky": 49152, "LU": 32768}
+
+
+def _matrix(name: str, n: int) -> matrices.Matrix:
+    return matrices.definite(n) if name == "Cholesky" else matrices.Matrix(n, n)
 
 
 def _flops(name: str, n: int) -> float:
@@ -28,7 +32,7 @@ def _repeats(n: int) -> int:
 def _ours(name: str, a: Any, **options: Any) -> Timing:
     def error(factor: Any) -> float:
         x = factor.solve(matrices.right_hand_side(len(a)))
-        return matrices.backward_error(x, name == "Cholesky")
+        return _matrix(name, len(a)).backward_error(x)
 
     return measure(lambda: FACTORS[name](a), error, repeats=_repeats(len(a)), **options)
 
@@ -40,9 +44,10 @@ def _theirs(name: str, a: Any) -> Timing:
 
     def error(f: Any) -> float:
         if name == "LU":
-            return matrices.backward_error(torch.linalg.lu_solve(*f, b), False)
+            return _matrix(name, len(a)).backward_error(torch.linalg.lu_solve(*f, b))
         y = torch.linalg.solve_triangular(f, b, upper=False)
-        return matrices.backward_error(torch.linalg.solve_triangular(f.mT, y, upper=True), True)
+        x = torch.linalg.solve_triangular(f.mT, y, upper=True)
+        return _matrix(name, len(a)).backward_error(x)
 
     factor = torch.linalg.lu_factor if name == "LU" else torch.linalg.cholesky
     return measure(lambda: factor(a), error, repeats=_repeats(len(a)))
@@ -51,7 +56,7 @@ def _theirs(name: str, a: Any) -> Timing:
 def in_process() -> Iterator[dict]:
     for name in FACTORS:
         for n in (1024, 2048, 4096, 8192, 16384, 32768):
-            a = matrices.whole(n, name == "Cholesky")
+            a = _matrix(name, n).whole()
             ours, theirs = _ours(name, a), _theirs(name, a)
             yield row(f"{name}, n={n}", ours, PEERS[name], theirs, flops=_flops(name, n))
             del a
@@ -83,7 +88,7 @@ def _spare_panels(cluster: mg.Cluster, name: str, a: Any) -> float:
 def _products() -> dict:
     """The ceiling: the update's product, repeated for as long as a large factorization lasts."""
     m, width, count, backend = 24576, 2048, 250, cuda_backend()
-    panel, top, column = (matrices.block(m, False, (0, width), (0, k)).T for k in (m, width, m))
+    panel, top, column = (matrices.Matrix(width, k).whole().T for k in (m, width, m))
 
     def run() -> None:
         for _ in range(count):
@@ -97,19 +102,17 @@ def through_dask() -> Iterator[dict]:
     yield _products()
     peers = {}
     for name, n in LARGE.items():
-        peers[name] = PEERS[name], _theirs(name, matrices.whole(n, name == "Cholesky"))
+        peers[name] = PEERS[name], _theirs(name, _matrix(name, n).whole())
         free_gpu_memory()
 
     for workers in (1, 2, 4):
         who = "1 worker" if workers == 1 else f"{workers} workers sharing the GPU"
-        with mg.start(workers, backend="cuda", CUDA_VISIBLE_DEVICES="0") as cluster:
+        with workers_on_one_gpu(workers) as cluster:
             for name, n in LARGE.items():
                 for tiles in (True, False):
-                    lazy = matrices.lazy(
-                        n, name == "Cholesky", (4096, 4096) if tiles else (n, 2048)
-                    )
+                    lazy = _matrix(name, n).lazy((4096, 4096) if tiles else (n, 2048))
                     a = mg.asarray(lazy, chunks=4096 if tiles else "auto")
-                    timing = _ours(name, a, before=lambda: time.sleep(0.1))
+                    timing = _ours(name, a, before=settle)
                     work = f"{name}, n={n}, {who}" + ", from 4096² chunks" * tiles
                     note = f"{_spare_panels(cluster, name, a):.1f} panels"
                     yield row(work, timing, *peers[name], flops=_flops(name, n), note=note)

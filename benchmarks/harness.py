@@ -14,6 +14,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import multigpu as mg
+
 RESULTS = Path(__file__).parent / "results"
 WARM_UP_SECONDS = 0.1
 
@@ -44,10 +46,11 @@ def measure(
     *,
     repeats: int,
     before: Callable[[], Any] = lambda: None,
+    warmed: bool = False,
 ) -> Timing:
     """Wall-clock times until the GPU is idle, after a warm-up, and the last run's error."""
     seconds: list[float] = []
-    warm, result = None, None
+    warm, result = 0 if warmed else None, None
     while len(seconds) < repeats:
         result = None
         before()
@@ -61,6 +64,15 @@ def measure(
         elif start >= warm:
             seconds.append(end - start)
     return Timing(seconds, float(error(result)) if error else None)
+
+
+def settle() -> None:
+    """Workers free the last run's results some time after the caller drops them."""
+    time.sleep(0.1)
+
+
+def workers_on_one_gpu(count: int, **options: Any) -> Any:
+    return mg.start(count, backend="cuda", CUDA_VISIBLE_DEVICES="0", **options)
 
 
 def row(work: str, ours: Timing, peer: str | None, theirs: Timing | None, **more: Any) -> dict:

@@ -6,9 +6,18 @@ The names in `__all__` are the whole public interface; the subpackages are inter
 from multigpu.batched.banded import solve_pentadiagonal, solve_tridiagonal
 from multigpu.batched.expm import expm, expm_frechet
 from multigpu.dense.cholesky import Cholesky, cholesky
+from multigpu.dense.eigh import eigh, eigvalsh
+from multigpu.dense.inverse import inv, slogdet
+from multigpu.dense.ldl import LDL
+from multigpu.dense.lstsq import lstsq
 from multigpu.dense.lu import LU, lu
+from multigpu.dense.matmul import matmul
+from multigpu.dense.qr import QR, qr
+from multigpu.dense.reductions import bidiagonalize, tridiagonalize
 from multigpu.dense.solve import solve, solve_triangular
+from multigpu.dense.svd import svd, svdvals
 from multigpu.errors import (
+    ConvergenceError,
     FormatError,
     IllConditionedWarning,
     MultiGPUError,
@@ -24,9 +33,12 @@ from multigpu.runtime.launch import connect, start
 __version__ = "0.1.0"
 
 __all__ = [
+    "LDL",
     "LU",
+    "QR",
     "Cholesky",
     "Cluster",
+    "ConvergenceError",
     "FormatError",
     "IllConditionedWarning",
     "MultiGPUError",
@@ -35,17 +47,28 @@ __all__ = [
     "SingularMatrixError",
     "WorkerLostError",
     "asarray",
+    "bidiagonalize",
     "cholesky",
     "connect",
+    "eigh",
+    "eigvalsh",
     "expm",
     "expm_frechet",
+    "inv",
+    "lstsq",
     "lu",
+    "matmul",
+    "qr",
+    "slogdet",
     "solve",
     "solve_pentadiagonal",
     "solve_triangular",
     "solve_tridiagonal",
     "start",
+    "svd",
+    "svdvals",
     "to_numpy",
+    "tridiagonalize",
 ]
 
 

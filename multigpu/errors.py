@@ -30,7 +30,7 @@ class NotPositiveDefiniteError(_PivotError):
         where = f" of matrix {self.batch_index}" if self.batch_index else ""
         return (
             f"the leading minor ending at row {self.index}{where} is not positive definite; "
-            "use mg.LU, or add to the diagonal"
+            "use mg.LDL or mg.LU, or add to the diagonal"
         )
 
 
@@ -47,6 +47,14 @@ class SingularMatrixError(_PivotError):
             f"{where} is singular: pivot {self.index} vanishes; "
             "remove the dependent equations, or add to the diagonal"
         )
+
+
+class ConvergenceError(MultiGPUError, np.linalg.LinAlgError):
+    """An iteration did not reach its accuracy. `result` is its last iterate, if it has one."""
+
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class OutOfMemoryError(MultiGPUError, MemoryError):
@@ -85,3 +93,13 @@ def out_of_range(batch_index: tuple[int, ...] = ()) -> np.linalg.LinAlgError:
     return np.linalg.LinAlgError(
         f"a pivot of {which} overflows or underflows; scale the matrix, or use a wider dtype"
     )
+
+
+def not_finite(name: str, value: object, row: object, column: object) -> ValueError:
+    return ValueError(
+        f"{name} holds {value} at row {row}, column {column}; replace NaN and infinity with numbers"
+    )
+
+
+def not_converged(what: str) -> ConvergenceError:
+    return ConvergenceError(f"{what} did not converge; scale the matrix, or use a wider dtype")

@@ -82,3 +82,61 @@ def precise_expm(a):
     for _ in range(squarings):
         total = total @ total
     return total.astype(np.result_type(a, np.float64))
+
+
+def adjoint(a):
+    return a.conj().swapaxes(-2, -1)
+
+
+def unitary(n, dtype=np.float64, seed=0):
+    return np.linalg.qr(wide(random((n, n), dtype, seed)))[0]
+
+
+def spectra(n, dtype):
+    """Lists of n values, the largest about 1, that have troubled other solvers."""
+    return {
+        "even": np.linspace(1, 0.01, n),
+        "graded": np.geomspace(1, eps(dtype) ** 1.2, n),
+        "clustered": 1 - np.arange(n) % 3 / 4 - np.arange(n) * eps(dtype),
+        "repeated": np.where(np.arange(n) < 2, 1, 0.5),
+        "equal": np.ones(n),
+        "low rank": np.where(np.arange(n) < 3, 1.0, 0),
+        "zero": np.zeros(n),
+    }
+
+
+SPECTRA = list(spectra(4, float))
+
+
+def with_singular_values(shape, values, dtype):
+    u, v = (np.linalg.qr(wide(random((n, len(values)), dtype, i)))[0] for i, n in enumerate(shape))
+    return (u * values @ adjoint(v)).astype(dtype)
+
+
+def with_eigenvalues(values, dtype):
+    q = unitary(len(values), dtype)
+    a = q * values @ adjoint(q)
+    return ((a + adjoint(a)) / 2).astype(dtype)
+
+
+def lower_only(a):
+    """With NaN where a routine for Hermitian matrices must not read."""
+    return np.where(np.tri(a.shape[-1], dtype=bool), a, np.nan).astype(a.dtype)
+
+
+def is_near(x, expected, dtype, scale=None):
+    """Within 30 n epsilon in the 1-norm, relative to `scale` or to each expected matrix."""
+    x, expected = wide(x), wide(expected)
+    assert x.shape == expected.shape
+
+    def norm(a):
+        return np.abs(np.atleast_2d(a)).sum(axis=-2).max(axis=-1, initial=0)
+
+    limit = 30 * max(x.shape[-2:], default=1) * eps(dtype)
+    return (norm(x - expected) <= limit * (norm(expected) if scale is None else scale)).all()
+
+
+def is_orthonormal(q):
+    """Of the columns."""
+    gram = adjoint(wide(q)) @ wide(q)
+    return is_near(gram, np.broadcast_to(np.eye(q.shape[-1]), gram.shape), q.dtype)

@@ -18,6 +18,10 @@ Trans: TypeAlias = Literal["N", "T", "C"]
 _UNBOUNDED = 2**62
 
 
+def is_column_major(x: Array) -> bool:
+    return x.ndim > 1 and abs(x.strides[0]) < abs(x.strides[-1])
+
+
 class Band(NamedTuple):
     """The entries (i, j) of a matrix with ``low <= i - j <= high``."""
 
@@ -83,6 +87,16 @@ class Breakdown(NamedTuple):
     pivot: int
 
 
+class Svd(NamedTuple):
+    """Of a stack. `u` and `vh` are None unless they were asked for."""
+
+    u: Array
+    s: Array
+    vh: Array
+    declined: Sequence[int] = ()
+    """Large matrices for which the fast routine was not accurate. Their results are unset."""
+
+
 class Backend(Protocol):
     """One device. Matrices given to the BLAS and LAPACK calls are views of `empty`'s."""
 
@@ -107,6 +121,13 @@ class Backend(Protocol):
 
     def load(self, a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:
         """A `copy` in the fewest calls, and a function that waits for it and gives its 1-norm."""
+
+    def add(self, a: Array, *, out: Array, scale: Any, band: Band, conjugate: bool) -> None:
+        """Add `band` of `a` to `out`, times a real number or a float64 host array of one for each
+        column."""
+
+    def sizes(self, a: Array) -> Array:
+        """On the host, (3, columns): each column's sum of moduli, sum of squares, and largest."""
 
     # Ordering
 
@@ -133,6 +154,21 @@ class Backend(Protocol):
     ) -> None:
         """out -= op(a) op(b)"""
 
+    def multiply(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        out: Array,
+        trans_a: Trans = "N",
+        trans_b: Trans = "N",
+        add: bool = False,
+    ) -> None:
+        """out = op(a) op(b), or += with `add`."""
+
+    def roughly(self) -> AbstractContextManager[None]:
+        """Within this, and on this lane, products in single precision may use TF32."""
+
     def herk(self, a: Array, *, out: Array) -> None:
         """out -= a a^H, in the lower triangle."""
 
@@ -154,6 +190,9 @@ class Backend(Protocol):
     def getrf(self, a: Array) -> tuple[Array, int | None]:
         """LU of a tall or square matrix. Returns its row swaps, and the first zero pivot if any."""
 
+    def geqrf(self, a: Array) -> Array:
+        """Householder QR of a tall or square matrix. Returns the reflections' factors tau."""
+
     def swap_rows(self, a: Array, swaps: Array, *, undo: bool = False) -> None: ...
 
     def pivots(self, swaps: Array) -> Array:
@@ -173,6 +212,21 @@ class Backend(Protocol):
     def trsm_stack(
         self, a: Array, b: Array, *, lower: bool, trans: Trans = "N", unit: bool = False
     ) -> None: ...
+
+    def geqrf_stack(self, a: Array) -> Array:
+        """Of any shape."""
+
+    def eigh_stack(self, a: Array, *, vectors: bool) -> Array:
+        """Ascending eigenvalues, from the lower triangles. The `vectors` replace `a`."""
+
+    def svd_stack(self, a: Array, *, vectors: bool) -> Svd:
+        """Reduced, of tall or square matrices, which stay as they are."""
+
+    def tridiagonalize_stack(self, a: Array) -> tuple[Array, Array]:
+        """(d, e), from the lower triangles. Q replaces `a`."""
+
+    def bidiagonalize_stack(self, a: Array) -> tuple[Array, Array, Array]:
+        """(d, e, vh) of tall or square matrices. U replaces `a`."""
 
     # Batched
 

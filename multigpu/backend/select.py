@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from multigpu.backend.cpu.backend import CpuBackend
-from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.protocol import Array, Backend, is_column_major
 
 if TYPE_CHECKING:
     from multigpu.backend.cuda.backend import CudaBackend
@@ -65,7 +65,3 @@ def to_host(x: Array) -> Array:
         return np.asarray(x)
     x = backend_of(x).asarray(x)
     return x.get(order="F" if is_column_major(x) else "C")
-
-
-def is_column_major(x: Array) -> bool:
-    return x.ndim > 1 and abs(x.strides[0]) < abs(x.strides[-1])

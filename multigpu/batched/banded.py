@@ -20,6 +20,7 @@ from multigpu.runtime.operands import (
     is_dask,
     is_python_scalar,
 )
+from multigpu.runtime.telemetry import flops_in
 
 Shape = tuple[int, ...]
 _NAMES = {4: ("dl", "d", "du", "b"), 6: ("ds", "dl", "d", "du", "dw", "b")}
@@ -113,7 +114,7 @@ def _solve_whole(
         shape=shape,
         dtype=options.dtype,
         whole_axes=(options.axis,),
-        flops_per_entry=flops * (4 if options.dtype.kind == "c" else 1),
+        flops_per_entry=flops_in(options.dtype, flops),
     )
 
 

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.batched import large_expm
+from multigpu.dense.checks import check_block
+from multigpu.dense.setting import Setting
 from multigpu.runtime.lazy import map_batch
-from multigpu.runtime.operands import as_operand, common_dtype
+from multigpu.runtime.operands import as_operand, common_dtype, is_dask
+from multigpu.runtime.telemetry import flops_in
 
 _NOMINAL_PRODUCTS = 8
 """For telemetry. The true number depends on each matrix's norm."""
@@ -22,14 +26,18 @@ def _square_stack(x: Any, name: str) -> Array:
     return x
 
 
-def expm(a: Any) -> Array:
+def expm(a: Any, *, block: int | None = None) -> Array:
     """The exponential of a matrix, or of each matrix of a stack.
 
     Lazy on a Dask array. A matrix that holds NaN or infinity gives NaN, and affects no other.
+    One matrix that is too large for a worker's device is spread over all of them, and is computed
+    at once.
 
     Parameters
     ----------
     a : (..., n, n)
+    block
+        The width of the block columns. Giving it spreads one matrix, however small it is.
 
     Returns
     -------
@@ -48,7 +56,11 @@ def expm(a: Any) -> Array:
            [0., 1.]])
     """
     a = _square_stack(a, "a")
-    dtype = common_dtype(a)
+    dtype, block = common_dtype(a), check_block(block)
+    if a.ndim == 2 and a.size and (block or is_dask(a)):
+        on = Setting.of(a, block=block)
+        if block or a.size * dtype.itemsize * large_expm.WORKSPACE > on.team().capacity:
+            return on.run("expm", lambda: large_expm.large_expm(on.over_all_workers(len(a)), a))
     return map_batch(
         "expm",
         _expm,
@@ -57,7 +69,7 @@ def expm(a: Any) -> Array:
         shape=a.shape,
         dtype=dtype,
         whole_axes=(a.ndim - 2, a.ndim - 1),
-        flops_per_entry=_NOMINAL_PRODUCTS * a.shape[-1] * (8 if dtype.kind == "c" else 2),
+        flops_per_entry=flops_in(dtype, _NOMINAL_PRODUCTS * 2 * a.shape[-1]),
     )
 
 
@@ -107,7 +119,7 @@ def expm_frechet(a: Any, e: Any) -> tuple[Array, Array]:
         shape=(*batch, 2 * n, n),
         dtype=dtype,
         whole_axes=(-2, -1),
-        flops_per_entry=_NOMINAL_PRODUCTS * 4 * n * (8 if dtype.kind == "c" else 2),
+        flops_per_entry=flops_in(dtype, _NOMINAL_PRODUCTS * 8 * n),
     )
     return both[..., :n, :], both[..., n:, :]
 

@@ -14,6 +14,10 @@ def check_matrix(a: Array, block: object, *, square: bool, stack: bool = False) 
         kind = "square matrix" if square else "matrix"
         wanted = f"a {kind} or a stack of them" if stack else f"one {kind}"
         raise ValueError(f"a must be {wanted}, not of shape {a.shape}")
+    return check_block(block)
+
+
+def check_block(block: object) -> int | None:
     return None if block is None else positive_integer("block", block)
 
 

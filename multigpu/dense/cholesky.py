@@ -11,10 +11,12 @@ from multigpu.dense import stacks
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.columns import Column
 from multigpu.dense.extraction import Triangle
-from multigpu.dense.factor import Factor, Stored
+from multigpu.dense.factor import Factor
 from multigpu.dense.schedule import Method
-from multigpu.dense.spreading import over_stack
-from multigpu.dense.substitution import Sweep
+from multigpu.dense.setting import Setting
+from multigpu.dense.spreading import Each, over_stack
+from multigpu.dense.stored import Stored
+from multigpu.dense.sweeps import CHOLESKY_SWEEPS
 from multigpu.errors import NotPositiveDefiniteError
 from multigpu.runtime.operands import as_operand
 
@@ -48,10 +50,9 @@ def apply_flops(n: int, k: slice, j: slice) -> float:
 CHOLESKY = Method(
     "cholesky", LOWER, factor_panel, apply_panel, factor_flops, apply_flops, blocked_from=20480
 )
-SWEEPS = Sweep(lower=True), Sweep(lower=True, trans="C")
 
 
-class Cholesky(Factor):
+class Cholesky(Factor[Stored]):
     """Factor a Hermitian positive definite matrix, and keep the factor where it was made.
 
     Parameters
@@ -78,7 +79,8 @@ class Cholesky(Factor):
 
     def __init__(self, a: Any, *, block: int | None = None) -> None:
         a = as_operand(a, "a")
-        self._stored = Stored.factor(CHOLESKY, a, check_matrix(a, block, square=True))
+        on = Setting.of(a, block=check_matrix(a, block, square=True))
+        self._stored = Stored.factor(on, CHOLESKY, a)
 
     @property
     def L(self) -> Array:
@@ -90,7 +92,11 @@ class Cholesky(Factor):
 
         Warns with `IllConditionedWarning` if `a` is singular to working precision.
         """
-        return self._stored.solve(b, SWEEPS)
+        return self._stored.solve(b, CHOLESKY_SWEEPS)
+
+    def inv(self) -> Array:
+        """The inverse of `a`. Warns as `solve` does."""
+        return self._stored.inverse(CHOLESKY_SWEEPS)
 
     def logdet(self) -> np.floating[Any]:
         """The logarithm of the determinant of `a`."""
@@ -114,6 +120,8 @@ def cholesky(a: Any, *, upper: bool = False, block: int | None = None) -> Array:
     check_matrix(a, block, square=True, stack=True)
     if a.ndim > 2:
         n = a.shape[-1]
-        return over_stack(stacks.cholesky, [a], bool(upper), shapes=[(n, n)], flops=n**3 / 3)[0][0]
+        return over_stack(
+            stacks.cholesky, [a], bool(upper), results=[Each((n, n))], flops=n**3 / 3
+        )[0][0]
     with Cholesky(a, block=block) as factor:
         return factor._stored.triangle(Triangle(lower=True, adjoint=bool(upper)))

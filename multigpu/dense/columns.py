@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from multigpu.backend.protocol import Array, Mark
+from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType, Mark
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.parcel import Parcel
 
@@ -17,6 +17,26 @@ def check_stamp(found: int | None, expected: int) -> None:
             "part of this work was run twice, as happens when a worker is lost, and was refused; "
             "run the operation again"
         )
+
+
+def copied(backend: Backend, a: Array, dtype: DType | None = None, band: Band = WHOLE) -> Array:
+    """A column-major copy of `band`, with zeros elsewhere."""
+    out = backend.empty(len(a), a.shape[1], dtype or a.dtype)
+    backend.copy(a, out=out, band=band)
+    return out
+
+
+def conjugated(backend: Backend, a: Array) -> Array:
+    """A column-major copy of the conjugate."""
+    out = copied(backend, a)
+    conjugate_in_place(backend, out)
+    return out
+
+
+def conjugate_in_place(backend: Backend, a: Array) -> None:
+    if a.dtype.kind == "c":
+        rows = a.T  # CuPy's threads run along the last axis
+        backend.xp.conjugate(rows, out=rows)
 
 
 @dataclass(eq=False)
@@ -34,6 +54,8 @@ class Column(Parcel):
     swaps: Array = None
     """Its own row swaps, counted from row `start`. Earlier columns never receive them."""
     zero_pivot: int | None = None
+    extra: Array = None
+    """What else its method keeps with it."""
 
     @property
     def stop(self) -> int:
@@ -57,21 +79,29 @@ class Column(Parcel):
         return self.rows(self.stop)
 
     def arrays(self) -> Iterable[Array]:
-        return [self.data] if self.swaps is None else [self.data, self.swaps]
+        return [x for x in (self.data, self.swaps, self.extra) if x is not None]
+
+    def converted(self, backend: Backend, dtype: DType) -> Column:
+        if self.data.dtype == dtype:
+            return self
+        extra = None if self.extra is None else copied(backend, self.extra, dtype)
+        return replace(self, data=copied(backend, self.data, dtype), extra=extra)
 
 
 @dataclass(eq=False)
 class Panel(Parcel):
-    """A factored column on its way to the updates, which need nothing above its diagonal."""
+    """A column on its way to the updates, which need only its rows from `top` to `bottom`."""
 
     column: Column
+    top: int
+    bottom: int | None = None
 
     def arrays(self) -> Iterable[Array]:
         return self.column.arrays()
 
     def outgoing(self) -> Panel:
-        column = self.column
-        return Panel(replace(column, top=column.start, data=column.rows(column.start)))
+        data = self.column.rows(self.top, self.bottom)
+        return replace(self, column=replace(self.column, top=self.top, data=data))
 
 
 @dataclass(eq=False)

@@ -7,11 +7,13 @@ inverse; only if that looks bad does one step of Hager's estimator (SIAM J. Sci.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.protocol import Array, Backend, DType, Trans
 from multigpu.backend.select import to_host
 from multigpu.errors import IllConditionedWarning
 from multigpu.runtime.warning import warn
@@ -50,6 +52,35 @@ def inspect_probes(x: Array, scale: float, norm: float, eps: float) -> Suspicion
         if growth * eps * MARGIN < 1:
             return None
         return Suspicion(norm, growth, np.nan_to_num(np.sign(x[:, sums.argmax()])))
+
+
+def estimate_rcond(
+    solve: Callable[[Array, Trans], Array], n: int, norm: float, dtype: DType
+) -> float:
+    """By the whole of Hager's iteration, and the further test vector of Higham (ACM TOMS 14, 1988).
+
+    `solve` takes and returns host arrays.
+    """
+    from scipy.sparse.linalg import LinearOperator, onenormest
+
+    if not n:
+        return 1
+    scale = scale_for(norm, dtype)
+
+    def inverse(trans: Trans, x: Array) -> Array:
+        y = solve((scale * x).astype(dtype), trans)
+        if not np.isfinite(y).all():
+            raise OverflowError
+        return y.astype(np.result_type(dtype, np.float64))
+
+    forward, backward = partial(inverse, "N"), partial(inverse, "C")
+    alternating = np.linspace(1, 2, n) * (-1) ** np.arange(n)
+    try:
+        estimate = onenormest(LinearOperator((n, n), forward, backward, dtype=dtype), t=1)
+        other = np.abs(forward(alternating)).sum() / np.abs(alternating).sum()
+    except OverflowError:
+        return 0
+    return float(scale / norm / max(estimate, other))
 
 
 def warn_if_ill_conditioned(rcond: float, dtype: DType, batch_index: tuple[int, ...] = ()) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, Array, Backend, DType
 from multigpu.backend.select import to_host
-from multigpu.dense.columns import Column
+from multigpu.dense.columns import Column, conjugate_in_place
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.plan import Chunks, Handle, Plan
 from multigpu.runtime.telemetry import Work
@@ -20,20 +20,30 @@ class Summary(NamedTuple):
 
     diagonal: Array
     pivots: Array
+    norms: Array
+    """Of the matrix: the largest 1-norm in each block column."""
+
+    def slogdet(self) -> tuple[np.inexact[Any], np.floating[Any]]:
+        """Of the diagonal, with the sign of the swaps."""
+        wide = self.diagonal.astype(np.result_type(self.diagonal, np.float64))
+        swaps = np.count_nonzero(self.pivots != np.arange(len(self.pivots)))
+        with np.errstate(divide="ignore"):
+            sign, log = (-1) ** (swaps % 2) * np.sign(wide).prod(), np.log(np.abs(wide)).sum()
+        return self.diagonal.dtype.type(sign + 0), self.diagonal.real.dtype.type(log)
 
 
 def summarize(plan: Plan, layout: Layout, columns: Sequence[Handle], dtype: DType) -> Summary:
     panels = columns[: layout.panels]
     located = zip(panels, plan.holders(panels), strict=True)
     parts = plan.fetch(plan.finish([plan.call(_summarize, c, on=worker) for c, worker in located]))
-    nothing = Summary(np.empty(0, dtype), np.empty(0, np.int32))
+    nothing = Summary(np.empty(0, dtype), np.empty(0, np.int32), np.empty(0))
     return Summary(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
 
 def _summarize(backend: Backend, column: Column) -> Summary:
     diagonal = to_host(column.diagonal.diagonal()).copy()
     pivots = np.arange(len(diagonal)) if column.swaps is None else backend.pivots(column.swaps)
-    return Summary(diagonal, (column.start + pivots).astype(np.int32))
+    return Summary(diagonal, (column.start + pivots).astype(np.int32), np.array([column.norm]))
 
 
 class Triangle(NamedTuple):
@@ -69,7 +79,7 @@ def extract(
     needs = dict.fromkeys((worker for _, worker in groups), 0)
     for (_, worker), size in zip(groups, widths, strict=True):
         needs[worker] += rows * size * dtype.itemsize
-    plan.reserve(needs)
+    plan.reserve(needs, at_once=2 * layout.shape[0] * max(widths) * dtype.itemsize)
     handles = [
         plan.call(
             _extract, group, triangle, (rows, size), dtype, pivots,
@@ -105,6 +115,6 @@ def _extract(
             # The swaps of later panels were never applied to this one.
             later = backend.swaps(pivots[column.stop :] - column.stop)
             backend.swap_rows(block[column.stop :], later)
-    if triangle.adjoint and dtype.kind == "c":
-        xp.conjugate(out, out=out)
+    if triangle.adjoint:
+        conjugate_in_place(backend, out)
     return out.T if triangle.adjoint else out

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, Band, DType
 from multigpu.backend.select import to_host
 from multigpu.dense.columns import Column, Shard
+from multigpu.errors import not_finite
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.plan import Handle, Plan, Source
 from multigpu.runtime.regions import Pieces, Region, bring, each_piece, holders_of, shape_of
@@ -31,55 +32,63 @@ class Reading(NamedTuple):
         bottom = columns.stop if self.band.high <= 0 else rows
         return slice(top, bottom), columns
 
-    def nbytes(self, layout: Layout, indices: Sequence[int]) -> int:
-        regions = [self.region(layout, j) for j in indices]
-        return self.dtype.itemsize * sum(math.prod(shape_of(region)) for region in regions)
+    def nbytes(self, layout: Layout, j: int) -> int:
+        return self.dtype.itemsize * math.prod(shape_of(self.region(layout, j)))
+
+    def column(self, backend: Backend, region: Region, parcels: list[Pieces]) -> Column:
+        return checked(backend, self, *copy_column(backend, self, region, parcels))
 
 
-def load(plan: Plan, source: Source, layout: Layout, reading: Reading) -> dict[str, Handle]:
-    """One shard for each worker, of all its columns."""
-    shards = {}
-    for worker in layout.workers:
-        # A column with parts elsewhere gets its own task, which frees them as soon as they come.
-        local, arrived = [], []
-        for j in layout.columns_of(worker):
-            if set(holders_of(source, reading.region(layout, j))) <= {worker}:
-                local.append(j)
-            else:
-                arrived.append(load_columns(plan, source, layout, reading, [j], []))
-        shards[worker] = load_columns(plan, source, layout, reading, local, arrived, worker)
-    return shards
+Build = Callable[[Backend, Region, list[Pieces]], Column]
 
 
-def load_columns(
+def load(
     plan: Plan,
     source: Source,
-    layout: Layout,
-    reading: Reading,
-    indices: list[int],
-    others: list[Handle],
-    worker: str | None = None,
-) -> Handle:
-    """A shard of the columns `indices`, and of those in the shards `others`."""
-    worker = worker or layout.owner(indices[0])
-    regions = {j: reading.region(layout, j) for j in indices}
-    pieces = [plan.inline(list, bring(plan, source, r, to=worker)) for r in regions.values()]
-    work = Work(bytes=2 * reading.nbytes(layout, indices))
-    return plan.call(_load, reading, regions, pieces, others, on=worker, work=work, priority=1)
+    shares: Mapping[str, list[int]],
+    region_of: Callable[[int], Region],
+    build: Build,
+    dtype: DType,
+    *,
+    apart: bool = False,
+    gate: Sequence[Handle] = (),
+) -> dict[str, Handle]:
+    """A shard for each worker, made once `gate` is done. `apart` is for when memory is short."""
+
+    def shard(worker: str, indices: list[int], others: list[Handle]) -> Handle:
+        regions = {j: region_of(j) for j in indices}
+        pieces = [
+            plan.inline(list, bring(plan, source, region, to=worker, apart=apart))
+            for region in regions.values()
+        ]
+        work = Work(
+            bytes=2 * dtype.itemsize * sum(math.prod(shape_of(r)) for r in regions.values())
+        )
+        arguments = build, regions, pieces, others, list(gate)
+        return plan.call(_load, *arguments, on=worker, work=work, priority=1)
+
+    shards = {}
+    for worker, indices in shares.items():
+        # A column with parts elsewhere gets its own task, which frees them as soon as they come.
+        local = [j for j in indices if set(holders_of(source, region_of(j))) <= {worker}]
+        local = [] if apart and len(indices) > 1 else local
+        arrived = [shard(worker, [j], []) for j in indices if j not in local]
+        shards[worker] = (
+            arrived[0] if len(indices) == len(arrived) == 1 else shard(worker, local, arrived)
+        )
+    return shards
 
 
 def _load(
     backend: Backend,
-    reading: Reading,
+    build: Build,
     regions: dict[int, Region],
     pieces: list[list[Pieces]],
     others: list[Shard],
+    gate: object,
 ) -> Shard:
-    copies = {
-        j: copy_column(backend, reading, region, parcels)
-        for (j, region), parcels in zip(regions.items(), pieces, strict=True)
-    }
-    columns = {j: checked(backend, reading, *copy) for j, copy in copies.items()}
+    pairs = zip(regions.items(), pieces, strict=True)
+    columns = {j: build(backend, region, parcels) for (j, region), parcels in pairs}
     for shard in others:
         columns.update({j: shard.take(j, 0) for j in list(shard.columns)})
     return Shard(columns)
@@ -107,8 +116,5 @@ def checked(backend: Backend, reading: Reading, column: Column, sums: Array) -> 
         for j in np.flatnonzero(~np.isfinite(sums)):  # finite entries can overflow a sum
             values = to_host(column.data[:, int(j)])
             for i in np.flatnonzero(~np.isfinite(values)):
-                raise ValueError(
-                    f"{reading.name} holds {values[i]} at row {column.top + i}, "
-                    f"column {column.start + j}; replace NaN and infinity with numbers"
-                )
+                raise not_finite(reading.name, values[i], column.top + i, column.start + j)
     return column

@@ -11,11 +11,15 @@ from multigpu.backend.protocol import WHOLE, Array, Backend, Trans
 from multigpu.dense import stacks
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.columns import Column
-from multigpu.dense.extraction import Triangle
-from multigpu.dense.factor import Factor, Stored
+from multigpu.dense.conditioning import estimate_rcond
+from multigpu.dense.extraction import Summary, Triangle
+from multigpu.dense.factor import Factor
 from multigpu.dense.schedule import Method
-from multigpu.dense.spreading import over_stack
-from multigpu.dense.substitution import Sweep
+from multigpu.dense.setting import Setting
+from multigpu.dense.spreading import Each, over_stack
+from multigpu.dense.stored import Stored
+from multigpu.dense.sweeps import lu_sweeps
+from multigpu.runtime.arrays import to_numpy
 from multigpu.runtime.operands import as_operand, check_choice
 
 
@@ -48,12 +52,7 @@ PIVOTED_LU = Method(
 )
 
 
-def sweeps(trans: Trans) -> tuple[Sweep, Sweep]:
-    lower, upper = Sweep(True, trans, unit=True, swapped=True), Sweep(False, trans)
-    return (lower, upper) if trans == "N" else (upper, lower)
-
-
-class LU(Factor):
+class LU(Factor[Stored]):
     """Factor a matrix with partial pivoting, and keep the factors where they were made.
 
     ``a[f.perm] == f.L @ f.U``. A singular matrix is accepted; solving with it raises.
@@ -79,7 +78,8 @@ class LU(Factor):
 
     def __init__(self, a: Any, *, block: int | None = None) -> None:
         a = as_operand(a, "a")
-        self._stored = Stored.factor(PIVOTED_LU, a, check_matrix(a, block, square=False))
+        on = Setting.of(a, block=check_matrix(a, block, square=False))
+        self._stored = Stored.factor(on, PIVOTED_LU, a)
 
     @property
     def perm(self) -> Array:
@@ -104,18 +104,34 @@ class LU(Factor):
         singular to working precision.
         """
         check_choice("trans", trans, ("N", "T", "C"))
-        return self._stored.solve(b, sweeps(trans))
+        return self._stored.solve(b, lu_sweeps(trans))
+
+    def inv(self) -> Array:
+        """The inverse of `a`. Raises and warns as `solve` does."""
+        return self._stored.inverse(lu_sweeps())
+
+    def rcond(self) -> np.floating[Any]:
+        """The reciprocal of the condition number in the 1-norm, estimated by a few solves.
+
+        It is never too small, and seldom more than three times too large. 0 if `a` is singular.
+        """
+        summary, real = self._square("a condition number"), np.finfo(self.dtype).dtype.type
+        if not summary.diagonal.all():
+            return real(0)
+
+        def solve(b: Array, trans: Trans) -> Array:
+            return to_numpy(self._stored.solve(b, lu_sweeps(trans), check_condition=False))
+
+        return real(estimate_rcond(solve, self.shape[0], summary.norms.max(initial=0), self.dtype))
 
     def slogdet(self) -> tuple[np.inexact[Any], np.floating[Any]]:
         """The determinant's sign and the logarithm of its modulus: (0, -inf) if `a` is singular."""
+        return self._square("a determinant").slogdet()
+
+    def _square(self, wanted: str) -> Summary:
         if self.shape[0] != self.shape[1]:
-            raise ValueError(f"a determinant needs a square matrix, not shape {self.shape}")
-        diagonal, pivots = self._stored.summary()
-        wide = diagonal.astype(np.result_type(diagonal, np.float64))
-        swaps = np.count_nonzero(pivots != np.arange(len(pivots)))
-        with np.errstate(divide="ignore"):
-            sign, log = (-1) ** (swaps % 2) * np.sign(wide).prod(), np.log(np.abs(wide)).sum()
-        return diagonal.dtype.type(sign + 0), diagonal.real.dtype.type(log)
+            raise ValueError(f"{wanted} needs a square matrix, not shape {self.shape}")
+        return self._stored.summary()
 
 
 def lu(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
@@ -136,7 +152,9 @@ def lu(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     if a.ndim > 2:
         (m, n), k = a.shape[-2:], min(a.shape[-2:])
         flops = factor_flops(max(m, n), slice(0, k))
-        (l, u), parts = over_stack(stacks.lu, [a], shapes=[(m, k), (k, n)], flops=flops)
+        (l, u), parts = over_stack(
+            stacks.lu, [a], results=[Each((m, k)), Each((k, n))], flops=flops
+        )
         p = np.empty(a.shape[:-1], np.int64)
         for region, part in parts:
             p[region] = part

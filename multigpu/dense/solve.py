@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any, Literal
 
-import numpy as np
-
-from multigpu.backend.protocol import (
-    LOWER,
-    STRICTLY_LOWER,
-    STRICTLY_UPPER,
-    UPPER,
-    Array,
-    Backend,
-    Trans,
-)
-from multigpu.dense import cholesky, lu, stacks
+from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, STRICTLY_UPPER, UPPER, Array, Trans
+from multigpu.dense import mixed, stacks
 from multigpu.dense.checks import check_matrix, check_sides
-from multigpu.dense.columns import Column, Shard
-from multigpu.dense.conditioning import warn_if_ill_conditioned
-from multigpu.dense.factor import Stored
-from multigpu.dense.loading import Reading, load_columns
-from multigpu.dense.schedule import choose_layout
-from multigpu.dense.spreading import over_stack
-from multigpu.dense.substitution import Sweep
-from multigpu.errors import SingularMatrixError
-from multigpu.runtime.operands import as_operand, check_choice, common_dtype
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.site import site_of
+from multigpu.dense.cholesky import CHOLESKY
+from multigpu.dense.indefinite import Indefinite
+from multigpu.dense.lu import PIVOTED_LU
+from multigpu.dense.setting import Setting
+from multigpu.dense.spreading import Each, over_stack
+from multigpu.dense.stored import Stored
+from multigpu.dense.sweeps import CHOLESKY_SWEEPS, Sweep, lu_sweeps
+from multigpu.runtime.arrays import finished
+from multigpu.runtime.operands import as_operand, check_choice
 
 
 def solve(
-    a: Any, b: Any, *, assume_a: Literal["gen", "pos"] = "gen", block: int | None = None
+    a: Any,
+    b: Any,
+    *,
+    assume_a: Literal["gen", "pos", "sym", "her"] = "gen",
+    precision: Literal["full", "mixed"] = "full",
+    block: int | None = None,
 ) -> Array:
-    """The x with ``a @ x == b``. To reuse the factorization, see `LU` and `Cholesky`.
+    """The x with ``a @ x == b``. To reuse the factorization, see `LU`, `Cholesky` and `LDL`.
 
     Parameters
     ----------
@@ -43,7 +37,11 @@ def solve(
     b : (n,) or (..., n, k)
         The leading axes of stacks broadcast.
     assume_a
-        "pos" for a Hermitian positive definite matrix, of which only the lower triangle is read.
+        "pos" for a Hermitian positive definite matrix, "her" for any Hermitian one, and "sym" for
+        a symmetric one. Of these only the lower triangle is read.
+    precision
+        "mixed" factors a double-precision matrix in single precision, and refines the solution to
+        the backward error of "full". As soon as that stalls, it starts again as "full".
     block
         The width of the block columns. Giving it spreads the matrix over all the workers.
 
@@ -65,20 +63,24 @@ def solve(
     >>> mg.solve([[0, 1], [2, 0]], [3, 4])
     array([2., 3.])
     """
-    check_choice("assume_a", assume_a, ("gen", "pos"))
+    check_choice("assume_a", assume_a, ("gen", "pos", "sym", "her"))
+    check_choice("precision", precision, ("full", "mixed"))
     a, b, block = _system(a, b, block)
     if a.ndim > 2:
         flops = a.shape[-1] ** 3 * (1 / 3 if assume_a == "pos" else 2 / 3)
-        x, reports = _over_stack(stacks.solve, a, b, assume_a == "pos", flops=flops)
-        if worst := min(filter(None, reports), default=None):
-            warn_if_ill_conditioned(worst.rcond, x.dtype, worst.batch_index)
+        x, reports = _over_stack(stacks.solve, a, b, assume_a, flops=flops)
+        stacks.warn_of_worst(reports, x.dtype)
         return x
-    method, sweeps = (
-        (cholesky.CHOLESKY, cholesky.SWEEPS)
-        if assume_a == "pos"
-        else (lu.PIVOTED_LU, lu.sweeps("N"))
-    )
-    with closing(Stored.factor(method, a, block, b)) as factor:
+    on = Setting.of(a, b, block=block)
+    if precision == "mixed" and mixed.pays(on, b):
+        if (x := on.run("solve", lambda: mixed.solve_mixed(on, assume_a, a, b))) is not None:
+            return x
+        logging.getLogger("multigpu").info("multigpu: refinement failed, so solving in full")
+    if assume_a in ("sym", "her"):
+        with closing(Indefinite(on, a, "T" if assume_a == "sym" else "C")) as indefinite:
+            return indefinite.solve(b)
+    method, sweeps = (CHOLESKY, CHOLESKY_SWEEPS) if assume_a == "pos" else (PIVOTED_LU, lu_sweeps())
+    with closing(Stored.factor(on, method, a)) as factor:
         return factor.solve(b, sweeps)
 
 
@@ -124,24 +126,10 @@ def solve_triangular(
     band, sweep = bands[bool(lower)], Sweep(bool(lower), trans, bool(unit_diagonal))
     if a.ndim > 2:
         return _over_stack(stacks.solve_triangular, a, b, band, sweep, flops=a.shape[-1] ** 2)[0]
-    site, reading = site_of(a, b), Reading("a", band, common_dtype(a, b))
-
-    def store(plan: Plan) -> Stored:
-        source = plan.source(a)
-        layout = choose_layout(plan, source, a.shape, block)
-        plan.reserve({w: reading.nbytes(layout, layout.columns_of(w)) for w in layout.workers})
-        shards = [load_columns(plan, source, layout, reading, [j], []) for j in range(layout.count)]
-        columns = [plan.call(_keep, s, j, on=layout.owner(j)) for j, s in enumerate(shards)]
-        return Stored(site, layout, plan.finish(columns), reading.dtype)
-
-    with closing(site.run("solve_triangular", store)) as triangle:
-        if not unit_diagonal and (zeros := np.flatnonzero(triangle.summary().diagonal == 0)).size:
-            raise SingularMatrixError(zeros[0])
+    with closing(Stored.as_given(Setting.of(a, b, block=block), a, band)) as triangle:
+        if not unit_diagonal:
+            triangle.check_diagonal()
         return triangle.solve(b, [sweep], check_condition=False)
-
-
-def _keep(backend: Backend, shard: Shard, index: int) -> Column:
-    return shard.take(index, 0)
 
 
 def _system(a: Any, b: Any, block: int | None) -> tuple[Array, Array, int | None]:
@@ -155,6 +143,6 @@ def _over_stack(
 ) -> tuple[Array, list[Any]]:
     sides = b[:, None] if b.ndim == 1 else b
     (x,), reports = over_stack(
-        function, [a, sides], *options, shapes=[sides.shape[-2:]], flops=flops
+        function, [a, sides], *options, results=[Each(sides.shape[-2:])], flops=flops
     )
-    return x[..., 0] if b.ndim == 1 else x, [report for _, report in reports]
+    return finished(x[..., 0]) if b.ndim == 1 else x, reports

@@ -1,4 +1,7 @@
-"""Running a function of `stacks` over a whole stack, spread by its leading axes."""
+"""Running a function of a `Chunk` over a whole stack, spread by its leading axes.
+
+One matrix is a stack with no such axes, and goes to one device.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.dense.stacks import Chunk
+from multigpu.dense.chunk import Chunk
 from multigpu.runtime.lazy import common_chunks
-from multigpu.runtime.operands import common_dtype
+from multigpu.runtime.operands import common_dtype, is_dask
 from multigpu.runtime.parcel import Parcel
 from multigpu.runtime.plan import Chunks, Plan
 from multigpu.runtime.regions import (
@@ -26,12 +29,12 @@ from multigpu.runtime.regions import (
     regions_of,
     shape_of,
 )
-from multigpu.runtime.site import site_of
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.site import Where, site_of
+from multigpu.runtime.telemetry import Work, flops_in
 
 
 @dataclass
-class _Outcome(Parcel):
+class Outcome(Parcel):
     results: list[Array]
     report: Any
 
@@ -39,27 +42,39 @@ class _Outcome(Parcel):
         return self.results
 
 
+class Each(NamedTuple):
+    """One of the results for each matrix."""
+
+    shape: tuple[int, ...]
+    real: bool = False
+
+
 def over_stack(
     function: Callable[..., tuple[list[Array], Any]],
     operands: Sequence[Array],
     *options: object,
-    shapes: Sequence[tuple[int, int]],
+    results: Sequence[Each],
     flops: float,
+    workspace: int = 0,
+    site: Where | None = None,
 ) -> tuple[list[Array], list[tuple[Region, Any]]]:
-    """Finished results, whose matrices have `shapes`, and each chunk's region and small report.
+    """The finished `results`, and each chunk's region and small report.
 
-    `flops` is for one real matrix.
+    `flops` is for one real matrix, and so are the further entries that it needs as `workspace`.
     """
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
     operands = [x[(None,) * (len(batch) + 2 - x.ndim)] for x in operands]
-    site, dtype = site_of(*operands), common_dtype(*operands)
-    stored_bytes = dtype.itemsize * sum(map(math.prod, shapes))
+    site, dtype = site or site_of(*operands), common_dtype(*operands)
+    stored_bytes = dtype.itemsize * sum(math.prod(each.shape) for each in results)
+    dtypes = [np.finfo(dtype).dtype if each.real else dtype for each in results]
 
     def build(plan: Plan) -> tuple[list[Array], list[tuple[Region, Any]]]:
         chunks: Chunks = tuple((size,) for size in batch)
-        if site.as_dask:
-            chunks = common_chunks(operands, (*batch, *shapes[0]), dtype, (-2, -1))[:-2]
-        if split := math.prod(map(len, chunks)) < len(plan.workers) and all(batch):
+        if site.as_dask and batch and any(map(is_dask, operands)):
+            chunks = common_chunks(operands, (*batch, *operands[0].shape[-2:]), dtype, (-2, -1))[
+                :-2
+            ]
+        if split := math.prod(map(len, chunks)) < len(plan.workers) and batch and all(batch):
             axis = int(np.argmax(batch))
             chunks = (
                 *chunks[:axis],
@@ -75,7 +90,7 @@ def over_stack(
             near = [worker for worker in near if worker in plan.workers and not split]
             jobs.append((region, parts, near[0] if near else plan.workers[i % len(plan.workers)]))
             needs[jobs[-1][2]] += math.prod(shape_of(region)) * stored_bytes
-        plan.reserve(needs)
+        plan.reserve({w: need + workspace * dtype.itemsize for w, need in needs.items()})
 
         handles = []
         for region, parts, worker in jobs:
@@ -84,18 +99,18 @@ def over_stack(
                 for source, part in zip(sources, parts, strict=True)
             ]
             count = math.prod(shape_of(region))
-            work = Work(None, count * flops * (4 if dtype.kind == "c" else 1), count * stored_bytes)
+            work = Work(None, flops_in(dtype, count * flops), count * stored_bytes)
             arguments = function, options, region, dtype, parts, pieces
             outcome = plan.call(_stack, *arguments, on=worker, work=work)
             handles += [
-                plan.call(_take, outcome, k, on=worker) for k in (None, *range(len(shapes)))
+                plan.call(take, outcome, k, on=worker) for k in (None, *range(len(results)))
             ]
-        step, grids = 1 + len(shapes), [(*chunks, (m,), (n,)) for m, n in shapes]
+        step, grids = 1 + len(results), [(*chunks, *zip(each.shape)) for each in results]
         for k, own in enumerate(grids, start=1):
             handles[k::step] = plan.as_chunks(handles[k::step], own)
         stored = plan.finish(handles)
-        results = [site.array(stored[k::step], own, dtype) for k, own in enumerate(grids, start=1)]
-        return results, list(zip(regions, plan.fetch(stored[::step]), strict=True))
+        arrays = [site.array(stored[1 + k :: step], grids[k], dtypes[k]) for k in range(step - 1)]
+        return arrays, list(zip(regions, plan.fetch(stored[::step]), strict=True))
 
     return site.run(function.__name__, build)
 
@@ -116,12 +131,12 @@ def _stack(
     dtype: DType,
     parts: list[Region],
     pieces: list[list[Pieces]],
-) -> _Outcome:
+) -> Outcome:
     pairs = zip(pieces, parts, strict=True)
     operands = [assemble(backend, some, shape_of(part), dtype, True) for some, part in pairs]
     chunk = Chunk(backend, tuple(span.start for span in region), shape_of(region), dtype)
-    return _Outcome(*function(chunk, *options, *operands))
+    return Outcome(*function(chunk, *options, *operands))
 
 
-def _take(backend: Backend, outcome: _Outcome, index: int | None) -> Any:
+def take(backend: Backend, outcome: Outcome, index: int | None) -> Any:
     return outcome.report if index is None else outcome.results[index]

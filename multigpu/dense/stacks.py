@@ -1,8 +1,8 @@
-"""The mathematics of stacks ``(..., m, n)``: each function takes one chunk, on one device."""
+"""Factoring and solving with stacks ``(..., m, n)``: each function takes one chunk of one."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,64 +13,14 @@ from multigpu.backend.protocol import (
     UPPER,
     WHOLE,
     Array,
-    Backend,
     Band,
     DType,
 )
 from multigpu.backend.select import to_host
-from multigpu.dense.conditioning import MARGIN, PROBES
-from multigpu.dense.substitution import Sweep, adjoint
-from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError, out_of_range
-
-
-class Chunk(NamedTuple):
-    """Part of a stack: where it starts in the whole, and its own leading shape."""
-
-    backend: Backend
-    origin: tuple[int, ...]
-    batch: tuple[int, ...]
-    dtype: DType
-
-    def locate(self, flat: int) -> tuple[int, ...]:
-        within = np.unravel_index(flat, self.batch)
-        return tuple(start + int(i) for start, i in zip(self.origin, within, strict=True))
-
-    def first(self, mask: Array) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-        """The first true entry of a flat stack: which matrix, globally, and where in it."""
-        if not mask.any():
-            return None
-        matrix, *within = np.unravel_index(int(mask.argmax()), mask.shape)
-        return self.locate(int(matrix)), tuple(map(int, within))
-
-    def empty(self, m: int, n: int) -> Array:
-        """A flat stack of column-major matrices."""
-        return self.backend.xp.empty((math.prod(self.batch), n, m), self.dtype).swapaxes(1, 2)
-
-    def shaped(self, flat: Array) -> Array:
-        return flat.reshape(*self.batch, *flat.shape[1:])
-
-    def load(self, name: str, x: Array, band: Band = WHOLE) -> Array:
-        """A private, flat copy of the entries that are read."""
-        xp, out = self.backend.xp, self.empty(*x.shape[-2:])
-        self.shaped(out.swapaxes(1, 2))[...] = x.swapaxes(-2, -1)
-        if band != WHOLE:
-            self.clear(out, keep=band)
-        if found := self.first(~xp.isfinite(out)):
-            raise ValueError(
-                f"{name} holds NaN or infinity in matrix {found[0]}, at row {found[1][0]}, "
-                f"column {found[1][1]}; replace NaN and infinity with numbers"
-            )
-        return out
-
-    def clear(self, a: Array, *, keep: Band) -> Array:
-        xp = self.backend.xp
-        offset = xp.arange(a.shape[1])[:, None] - xp.arange(a.shape[2])
-        xp.copyto(a, 0, where=(offset < keep.low) | (offset > keep.high))
-        return a
-
-    def check_diagonal(self, a: Array) -> None:
-        if found := self.first(a.diagonal(0, 1, 2) == 0):
-            raise SingularMatrixError(found[1][0], found[0])
+from multigpu.dense.chunk import Chunk
+from multigpu.dense.conditioning import MARGIN, PROBES, warn_if_ill_conditioned
+from multigpu.dense.sweeps import CHOLESKY_SWEEPS, Sweep, adjoint, lu_sweeps
+from multigpu.errors import NotPositiveDefiniteError, out_of_range
 
 
 def _potrf(chunk: Chunk, a: Array) -> None:
@@ -89,9 +39,9 @@ def _getrf(chunk: Chunk, a: Array) -> Array:
     return order
 
 
-def _substitute(chunk: Chunk, a: Array, x: Array, sweeps: list[Sweep]) -> None:
-    for lower, trans, unit, _ in sweeps if x.size else ():
-        chunk.backend.trsm_stack(a, x, lower=lower, trans=trans, unit=unit)
+def _substitute(chunk: Chunk, a: Array, x: Array, sweeps: Sequence[Sweep]) -> None:
+    for sweep in sweeps if x.size else ():
+        chunk.backend.trsm_stack(a, x, lower=sweep.lower, trans=sweep.trans, unit=sweep.unit)
 
 
 def cholesky(chunk: Chunk, upper: bool, a: Array) -> tuple[list[Array], None]:
@@ -121,21 +71,50 @@ def solve_triangular(
     return [chunk.shaped(x)], None
 
 
+def slogdet(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
+    xp, a = chunk.backend.xp, chunk.load("a", a)
+    order, diagonal = _getrf(chunk, a), a.diagonal(0, 1, 2)
+    # Each cycle of the permutation has one row that is its least; every other row is a swap.
+    least = rows = xp.broadcast_to(xp.arange(a.shape[1]), order.shape)
+    for _ in range(a.shape[1].bit_length()):
+        least = xp.minimum(least, xp.take_along_axis(least, order, axis=1))
+        order = xp.take_along_axis(order, order, axis=1)
+    odd, sizes = (least != rows).sum(axis=1) % 2, xp.abs(diagonal)
+    with np.errstate(divide="ignore"):
+        sign = (diagonal / xp.where(sizes == 0, 1, sizes)).prod(axis=1) * (1 - 2 * odd) + 0
+        log = xp.log(sizes.astype(np.float64)).sum(axis=1)
+    return [chunk.shaped(sign.astype(a.dtype)), chunk.shaped(log.astype(sizes.dtype))], None
+
+
 class Worst(NamedTuple):
     rcond: float
     batch_index: tuple[int, ...]
 
 
-def solve(chunk: Chunk, definite: bool, a: Array, b: Array) -> tuple[list[Array], Worst | None]:
+def warn_of_worst(reports: Sequence[tuple[object, Worst | None]], dtype: DType) -> None:
+    if worst := min((report for _, report in reports if report), default=None):
+        warn_if_ill_conditioned(worst.rcond, dtype, worst.batch_index)
+
+
+def inv(chunk: Chunk, a: Array) -> tuple[list[Array], Worst | None]:
+    return solve(chunk, "gen", a, chunk.backend.xp.eye(a.shape[-1], dtype=chunk.dtype))
+
+
+def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Worst | None]:
     """The solutions, and the worst condition if any looks bad: see `conditioning`."""
-    xp = chunk.backend.xp
-    a, b = chunk.load("a", a, LOWER if definite else WHOLE), chunk.load("b", b)
+    xp, definite = chunk.backend.xp, kind == "pos"
+    a, b = chunk.load("a", a, WHOLE if kind == "gen" else LOWER), chunk.load("b", b)
+    if kind in ("sym", "her"):
+        mirror = chunk.clear(a.copy(), keep=STRICTLY_LOWER).swapaxes(1, 2)
+        a += mirror.conj() if kind == "her" else mirror
+    if kind == "her":
+        chunk.drop_imaginary_diagonal(a)
     if not a.size:
         return [chunk.shaped(b)], None
     _, n, k = b.shape
     with np.errstate(all="ignore"):
         norm = xp.minimum(xp.abs(a).sum(axis=1).max(axis=1), np.finfo(a.dtype).max)
-    sweeps = [Sweep(True, unit=not definite), Sweep(True, "C") if definite else Sweep(False)]
+    sweeps = CHOLESKY_SWEEPS if definite else lu_sweeps()
     if definite:
         _potrf(chunk, a)
     else:
@@ -150,7 +129,7 @@ def solve(chunk: Chunk, definite: bool, a: Array, b: Array) -> tuple[list[Array]
 
 
 def _condition(
-    chunk: Chunk, a: Array, probed: Array, scale: Array, sweeps: list[Sweep]
+    chunk: Chunk, a: Array, probed: Array, scale: Array, sweeps: Sequence[Sweep]
 ) -> Worst | None:
     xp, eps = chunk.backend.xp, np.finfo(a.dtype).eps
     with np.errstate(all="ignore"):

@@ -1,73 +1,80 @@
-"""Triangular solves with stored block columns: the right-hand sides travel, the factor does not."""
+"""Sweeping right-hand sides through stored block columns.
+
+A few right-hand sides travel from owner to owner, and the factor stays. Many are dealt to the
+workers, and the factor's columns stream past them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
 from typing import NamedTuple
 
-from multigpu.backend.protocol import WHOLE, Array, Backend, DType, Trans
+from multigpu.backend.protocol import WHOLE, Array, Backend, DType
 from multigpu.dense import conditioning
-from multigpu.dense.columns import Column, check_stamp
+from multigpu.dense.columns import Column, Shard, check_stamp
 from multigpu.dense.conditioning import PROBES, Suspicion
-from multigpu.dense.loading import Reading, checked, copy_column
+from multigpu.dense.loading import Reading, checked, copy_column, load
+from multigpu.dense.streaming import STEPS_AHEAD, Step, gate_after, lend, stream
+from multigpu.dense.sweeps import Sweep
 from multigpu.errors import SingularMatrixError
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Chunks, Handle, Plan
-from multigpu.runtime.regions import Pieces, Region, bring, spans
+from multigpu.runtime.plan import Chunks, Handle, Plan, Source
+from multigpu.runtime.regions import Pieces, Region, bring
 from multigpu.runtime.telemetry import Work
 
-_NARROWEST_GROUP = 256
+
+class Sides(NamedTuple):
+    """The right-hand sides, less their entries. Zeros pad them to the height of the factor."""
+
+    name: str
+    dtype: DType
+    rows: int | None
+    """That are given; None for the columns of the identity."""
+    columns: int
+    kept: int
+    """The rows of the result."""
+    vector: bool = False
+
+    def source(self, plan: Plan, b: Array) -> Source:
+        return Source(((0,), (0,)), {}) if self.rows is None else plan.source(b)
+
+    def column(
+        self, backend: Backend, region: Region, parcels: list[Pieces], spare: int = 0
+    ) -> Column:
+        if self.vector:
+            parcels = [
+                Pieces([((*w, slice(0, 1)), x[:, None]) for w, x in p.items]) for p in parcels
+            ]
+        reading = Reading(self.name, WHOLE, self.dtype)
+        column, sums = copy_column(backend, reading, region, parcels, spare)
+        if (given := self.rows or 0) < len(column.data):
+            column.data.T[:, given:] = 0
+        if self.rows is None:
+            index = backend.xp.arange(len(sums))
+            column.data[column.start + index, index] = 1
+        return checked(backend, reading, column, sums)
+
+    def result(self, x: Array, width: int) -> Array:
+        wanted = x[: self.kept, 0] if self.vector else x[: self.kept, :width]
+        return wanted if wanted.shape == x.shape and x.flags.f_contiguous else wanted.T.copy().T
 
 
-class Sweep(NamedTuple):
-    """x = op(T)^-1 x, for a triangle T of the stored columns; `swapped` adds their row swaps."""
+class Pass(NamedTuple):
+    """A factor, and the sweeps to make through it."""
 
-    lower: bool
-    trans: Trans = "N"
-    unit: bool = False
-    swapped: bool = False
+    layout: Layout
+    columns: Sequence[Handle]
+    sweeps: Sequence[Sweep]
 
-    def order(self, count: int) -> range:
-        return range(count) if self.lower == (self.trans == "N") else range(count - 1, -1, -1)
-
-
-def adjoint(sweeps: Sequence[Sweep]) -> list[Sweep]:
-    """The sweeps that solve with the conjugate transpose, or for "T" with the matrix itself."""
-    return [sweep._replace(trans="C" if sweep.trans == "N" else "N") for sweep in reversed(sweeps)]
-
-
-def substitute(backend: Backend, sweep: Sweep, column: Column, x: Array) -> None:
-    diagonal, rest = (
-        part if part.dtype == x.dtype else _converted(backend, part, x.dtype)
-        for part in (column.diagonal, column.below if sweep.lower else column.above)
-    )
-    x_k = x[column.start : column.stop]
-    x_rest = x[column.stop :] if sweep.lower else x[: column.start]
-    if sweep.trans == "N":
-        if sweep.swapped:
-            backend.swap_rows(x[column.start :], column.swaps)
-        # x[k] = T[k, k]^-1 x[k];  x[rest] -= T[rest, k] x[k]
-        backend.trsm(diagonal, x_k, lower=sweep.lower, unit=sweep.unit)
-        backend.gemm(rest, x_k, out=x_rest)
-    else:
-        # x[k] = op(T[k, k])^-1 (x[k] - op(T[rest, k]) x[rest])
-        backend.gemm(rest, x_rest, trans_a=sweep.trans, out=x_k)
-        backend.trsm(diagonal, x_k, lower=sweep.lower, trans=sweep.trans, unit=sweep.unit)
-        if sweep.swapped:
-            backend.swap_rows(x[column.start :], column.swaps, undo=True)
-
-
-def _converted(backend: Backend, a: Array, dtype: DType) -> Array:
-    out = backend.empty(len(a), a.shape[1], dtype)
-    backend.copy(a, out=out)
-    return out
+    def steps(self) -> list[tuple[Sweep, int]]:
+        return [(sweep, k) for sweep in self.sweeps for k in sweep.order(self.layout.panels)]
 
 
 @dataclass(eq=False)
-class _Sides(Parcel):
+class _Traveller(Parcel):
     """Right-hand sides on their way through the sweeps, after `step` columns."""
 
     shrinks = True
@@ -80,97 +87,60 @@ class _Sides(Parcel):
         return [] if (x := self.x) is None else [x]
 
 
-class Solution(NamedTuple):
-    stored: list[Handle]
-    chunks: Chunks
-    suspicion: Suspicion | None
+def few(
+    plan: Plan, through: Pass, b: Array, sides: Sides, probe_eps: float | None
+) -> tuple[list[Handle], Chunks, Suspicion | None]:
+    """The result as one chunk. Given the factor's `probe_eps`, also probe its condition."""
+    layout, holders = through.layout, plan.holders(through.columns)
+    height, probes = layout.shape[0], PROBES if probe_eps and layout.shape[0] else 0
+    nbytes = 2 * height * sides.columns * sides.dtype.itemsize
+    plan.reserve(dict.fromkeys(holders or plan.workers[:1], nbytes))
 
-
-def solve(
-    plan: Plan,
-    layout: Layout,
-    columns: Sequence[Handle],
-    sweeps: Sequence[Sweep],
-    b: Array,
-    dtype: DType,
-    *,
-    probe_eps: float | None,
-    in_groups: bool,
-) -> Solution:
-    """Apply `sweeps` to the matrix or vector `b`. Given the factor's `probe_eps`, also probe it."""
-    n, count = len(b), b.shape[1] if b.ndim == 2 else 1
-    widest = max(_NARROWEST_GROUP, *layout.widths, 1) if in_groups else count
-    widths = (
-        tuple(min(widest, count - start) for start in range(0, count, widest)) if count else (0,)
+    legs: list[tuple[str, list[tuple[Sweep, int]]]] = []
+    most = max(
+        1,
+        plan.capacity
+        // (4 * max(1, height * max(layout.widths, default=0)) * sides.dtype.itemsize),
     )
-    source, holders = plan.source(b), plan.holders(columns)
-    steps = [(sweep, k) for sweep in sweeps for k in sweep.order(layout.count)]
-    legs = [(w, list(leg)) for w, leg in groupby(steps, key=lambda step: holders[step[1]])]
-    team = list(dict.fromkeys(holders)) or plan.workers[:1]
-    plan.reserve(dict.fromkeys(team, 2 * n * count * dtype.itemsize // len(team)))
+    for sweep, k in through.steps():
+        if not legs or legs[-1][0] != holders[k] or len(legs[-1][1]) >= most:
+            legs.append((holders[k], []))
+        legs[-1][1].append((sweep, k))
 
-    results: list[Handle] = []
-    reports: list[Handle] = []
-    for g, span in enumerate(spans(widths)):
-        # Many groups start and end spread over the workers, and only a few are under way at once.
-        home = team[g % len(team)] if len(widths) > 1 or not legs else legs[0][0]
-        gate = reports[g - 2 * len(team)] if g >= 2 * len(team) else None
-        region, probes = (slice(0, n), span), PROBES if probe_eps and not g and n else 0
-        pieces = bring(plan, source, region[: b.ndim], to=home)
-        sides = plan.call(_start, Reading("b", WHOLE, dtype), region, pieces, probes, gate, on=home)
-        done = 0
-        for worker, leg in legs:
-            cost = _cost(layout, leg, widths[g] + probes, dtype)
-            sides = plan.call(
-                _advance, sides, done, [sweep for sweep, _ in leg], [columns[k] for _, k in leg],
-                probes, on=worker, work=Work(done, *cost), priority=-g,
-            )  # fmt: skip
-            done += len(leg)
-        last = legs[-1][0] if legs else home
-        end = home if len(widths) > 1 else last
-        results.append(plan.call(_result, sides, widths[g], b.ndim, on=end))
-        reports.append(plan.call(_report, sides, probes, probe_eps, on=last))
+    worker, region = (
+        legs[0][0] if legs else plan.workers[0],
+        (slice(0, height), slice(0, sides.columns)),
+    )
+    pieces = bring(plan, sides.source(plan, b), region[: 2 - sides.vector], to=worker)
+    x, done = plan.call(_start, sides, region, pieces, probes, on=worker), 0
+    for worker, leg in legs:
+        works = [sweep.work(layout, k, sides.columns + probes, sides.dtype) for sweep, k in leg]
+        work = Work(done, sum(w.flops for w in works), sum(w.bytes for w in works))
+        sweeps, columns = [sweep for sweep, _ in leg], [through.columns[k] for _, k in leg]
+        x = plan.call(_advance, x, done, sweeps, columns, probes, on=worker, work=work)
+        done += len(leg)
 
-    chunks = ((n,), widths)[: b.ndim]
-    report, *stored = plan.finish([reports[0], *plan.as_chunks(results, chunks)])
-    return Solution(stored, chunks, plan.fetch([report])[0] if probe_eps else None)
-
-
-def _cost(
-    layout: Layout, leg: list[tuple[Sweep, int]], sides: int, dtype: DType
-) -> tuple[int, int]:
-    entries = 0
-    for sweep, k in leg:
-        span = layout.span(k)
-        rest = layout.shape[0] - span.stop if sweep.lower else span.start
-        entries += layout.widths[k] * (2 * rest + layout.widths[k]) // 2
-    return entries * sides * (8 if dtype.kind == "c" else 2), entries * dtype.itemsize
+    chunks = ((sides.kept,), (sides.columns,))[: 2 - sides.vector]
+    results = plan.as_chunks([plan.call(_result, x, sides, on=worker)], chunks)
+    reports = [plan.call(_report, x, probe_eps, on=worker)] if probes else []
+    stored, *report = plan.finish([*results, *reports])
+    return [stored], chunks, plan.fetch(report)[0] if report else None
 
 
 def _start(
-    backend: Backend,
-    reading: Reading,
-    region: Region,
-    parcels: list[Pieces],
-    probes: int,
-    gate: object,
-) -> _Sides:
-    as_matrices = [
-        Pieces([(w, x) if x.ndim == 2 else ((*w, slice(0, 1)), x[:, None]) for w, x in p.items])
-        for p in parcels
-    ]
-    copy = copy_column(backend, reading, region, as_matrices, spare=probes)
-    return _Sides(checked(backend, reading, *copy).data)
+    backend: Backend, sides: Sides, region: Region, parcels: list[Pieces], probes: int
+) -> _Traveller:
+    return _Traveller(sides.column(backend, region, parcels, probes).data)
 
 
 def _advance(
     backend: Backend,
-    sides: _Sides,
+    sides: _Traveller,
     step: int,
     sweeps: list[Sweep],
     columns: list[Column],
     probes: int,
-) -> _Sides:
+) -> _Traveller:
     x, sides.x = sides.x, None
     check_stamp(None if x is None else sides.step, step)
     scale = sides.probe_scale
@@ -179,16 +149,57 @@ def _advance(
     for sweep, column in zip(sweeps, columns, strict=True):
         if column.zero_pivot is not None:
             raise SingularMatrixError(column.zero_pivot)
-        substitute(backend, sweep, column, x)
-    return _Sides(x, step + len(columns), max(sides.norm, *(c.norm for c in columns)), scale)
+        sweep(backend, column, Column(0, 0, x))
+    return _Traveller(x, step + len(columns), max(sides.norm, *(c.norm for c in columns)), scale)
 
 
-def _result(backend: Backend, sides: _Sides, width: int, ndim: int) -> Array:
-    x = sides.x[:, :width] if ndim == 2 else sides.x[:, 0]
-    return x if x.shape == sides.x.shape and x.flags.f_contiguous else x.copy(order="F")
+def _result(backend: Backend, done: _Traveller, sides: Sides) -> Array:
+    return sides.result(done.x, sides.columns)
 
 
-def _report(backend: Backend, sides: _Sides, probes: int, eps: float) -> Suspicion | None:
-    if not probes:
-        return None
-    return conditioning.inspect_probes(sides.x[:, -probes:], sides.probe_scale, sides.norm, eps)
+def _report(backend: Backend, done: _Traveller, eps: float) -> Suspicion | None:
+    return conditioning.inspect_probes(done.x[:, -PROBES:], done.probe_scale, done.norm, eps)
+
+
+def many(plan: Plan, through: Pass, b: Array, sides: Sides) -> tuple[list[Handle], Chunks]:
+    """The result in block columns."""
+    factor, holders = through.layout, plan.holders(through.columns)
+    team, height = list(dict.fromkeys(holders)), factor.shape[0]
+    width = max(factor.widths[0], -(-sides.columns // max(factor.count, 2 * len(team))))
+    layout = Layout(
+        (height, sides.columns), (*range(0, sides.columns, width), sides.columns), tuple(team)
+    )
+    reading, source = Reading(sides.name, WHOLE, sides.dtype), sides.source(plan, b)
+    nbytes = partial(reading.nbytes, layout)
+    in_flight = (STEPS_AHEAD + 1) * reading.nbytes(factor, 0)
+    roomy = plan.reserve(layout.needs(nbytes, in_flight), at_once=in_flight + 2 * nbytes(0))
+
+    def step(sweep: Sweep, k: int) -> Step:
+        rows = sweep.rows(factor.span(k))
+        return Step(
+            partial(plan.call, lend, through.columns[k], *rows, True, on=holders[k]),
+            sweep,
+            lambda own: sweep.work(factor, k, sum(layout.widths[j] for j in own), sides.dtype),
+        )
+
+    steps = [step(*one) for one in through.steps()]
+    results, gate = [], list[Handle]()
+    for these in (rounds := layout.rounds(nbytes, plan.capacity)):
+        shares, regions = layout.shares(these), partial(reading.region, layout)
+        apart = not roomy or len(rounds) > 1
+        shards = load(
+            plan, source, shares, regions, sides.column, sides.dtype, apart=apart, gate=gate
+        )
+        shards = stream(plan, shards, shares, steps)
+        gate = gate_after(plan, shards)
+        for j in these:
+            owner = layout.owner(j)
+            results.append(plan.call(_chunk, shards[owner], j, len(steps), sides, on=owner))
+    chunks = (sides.kept,), layout.widths
+    return plan.finish(plan.as_chunks(results, chunks)), chunks
+
+
+def _chunk(backend: Backend, shard: Shard, index: int, steps: int, sides: Sides) -> Array:
+    column = shard.take(index, steps)
+    column.ready.wait()
+    return sides.result(column.data, column.data.shape[1])

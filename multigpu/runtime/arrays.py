@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from multigpu.backend.protocol import Array, BackendName
+from multigpu.backend.protocol import Array
 from multigpu.backend.select import backend_of, to_host
 from multigpu.runtime.cluster import current_workers
 from multigpu.runtime.graph import ClusterSite, GraphPlan
 from multigpu.runtime.immediate import ProcessSite
-from multigpu.runtime.layout import Layout
+from multigpu.runtime.layout import Layout, chunk_count
 from multigpu.runtime.operands import as_operand, is_dask
 from multigpu.runtime.plan import CLIENT, Chunks, Plan
 from multigpu.runtime.regions import assemble, bring, even_sizes, holders_of, regions_of, shape_of
 from multigpu.runtime.telemetry import Work
-
-_CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**30}
 
 
 def asarray(x: Any, *, chunks: Any = "auto") -> Array:
@@ -43,7 +41,7 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
 
     def build(plan: Plan) -> Array:
         source = plan.source(x)
-        target, layout = _target_chunks(x, chunks, plan.backend_name, plan)
+        target, layout = _target_chunks(x, chunks, plan)
         moves, needs = [], Counter[str]()
         for i, region in enumerate(regions_of(target)):
             shape = shape_of(region)
@@ -69,22 +67,24 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
     return site.run("asarray", build)
 
 
-def _target_chunks(
-    x: Array, chunks: Any, backend: BackendName, plan: Plan
-) -> tuple[Chunks, Layout | None]:
+def finished(x: Array) -> Array:
+    """A lazy view of finished chunks, such as a slice or a transpose, as finished chunks."""
+    return asarray(x, chunks=x.chunks) if is_dask(x) and len(x.dask.layers) > 1 else x
+
+
+def _target_chunks(x: Array, chunks: Any, plan: Plan) -> tuple[Chunks, Layout | None]:
     from dask.array.core import normalize_chunks
 
     if not (isinstance(chunks, str) and chunks == "auto"):
         return normalize_chunks(chunks, x.shape, dtype=x.dtype), None
     if x.ndim == 2 and x.shape[0] == x.shape[1] > 0:
-        layout = Layout.choose(x.shape, backend, plan.workers)
+        layout = Layout.choose(x.shape, plan.backend_name, plan.workers)
         return ((x.shape[0],), layout.widths), layout
     if is_dask(x):
         return x.chunks, None
     if not x.size or not x.ndim:
         return tuple((size,) for size in x.shape), None
-    rounds = math.ceil(x.nbytes / (_CHUNK_BYTES[backend] * len(plan.workers)))
-    first = even_sizes(len(x), rounds * len(plan.workers))
+    first = even_sizes(len(x), chunk_count(x.nbytes, plan.backend_name, len(plan.workers)))
     return (first, *((size,) for size in x.shape[1:])), None
 
 

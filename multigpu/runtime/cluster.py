@@ -34,6 +34,7 @@ class Workers:
         self.watchdog = Watchdog(client, stall_timeout)
         self.chosen: ContextVar[Sequence[str] | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
+        self._capacities: dict[str, int] = {}
         self._lock = threading.Lock()
         self.watchdog.call(lambda: client.register_plugin(Supervisor()))
         self.watchdog.call(lambda: client.register_plugin(plugin))
@@ -64,7 +65,12 @@ class Workers:
             raise ValueError("the cluster mixes Dask-CUDA workers with others; use one kind")
         if backends == {"cuda"}:
             links.link(lambda function, *args: self.run(function, *args, on=addresses))
+        rooms = self.run(ask, "room", on=addresses)
+        self._capacities.update({address: room.capacity for address, room in rooms.items()})
         return known
+
+    def capacity(self, addresses: Sequence[str]) -> int:
+        return min(self._capacities[address] for address in addresses)
 
     @property
     def backend(self) -> BackendName:

@@ -19,7 +19,7 @@ from distributed import Future
 from multigpu.backend.cuda.driver import visible_gpus
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import cuda_backend
-from multigpu.errors import OutOfMemoryError, WorkerLostError
+from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster import Workers
 from multigpu.runtime.immediate import dask_array
 from multigpu.runtime.operands import is_dask
@@ -36,7 +36,7 @@ _EMBEDDED_BYTES = 2**22
 class GraphPlan:
     def __init__(self, team: Workers, operation: str) -> None:
         self.workers: Sequence[str] = team.placement()
-        self.backend_name = team.backend
+        self.backend_name, self.capacity = team.backend, team.capacity(self.workers)
         self._team, self._client, self._operation = team, team.client, operation
         self._token = uuid.uuid4().hex
         self._tasks: dict[object, Task] = {}
@@ -81,16 +81,19 @@ class GraphPlan:
             time.sleep(0.1)  # the news of a loss is on its way
         raise WorkerLostError("an operand is not on this cluster; send it again with mg.asarray")
 
-    def reserve(self, needs: Mapping[str, int]) -> None:
-        short = {worker: need for worker, need in needs.items() if need > CHECKED_BYTES}
+    def reserve(self, needs: Mapping[str, int], at_once: int | None = None) -> bool:
+        asked = [worker for worker, need in needs.items() if need > CHECKED_BYTES]
         deadline = time.monotonic() + 1  # what the caller has just dropped is still being freed
-        while short:
-            memory = self._team.run(ask, "memory", on=list(short))
-            short = {worker: need for worker, need in short.items() if need > memory[worker].free}
-            for worker, need in short.items():
-                if time.monotonic() > deadline:
-                    raise OutOfMemoryError(need, memory[worker].free, f"worker {worker}")
-                time.sleep(0.02)
+        roomy = max(needs.values(), default=0) <= self.capacity
+        while asked:
+            for worker, room in self._team.run(ask, "room", on=asked).items():
+                if not (refusal := room.refusal(needs[worker], at_once, f"worker {worker}")):
+                    roomy &= needs[worker] <= room.free
+                    asked.remove(worker)
+                elif time.monotonic() > deadline:
+                    raise refusal
+            time.sleep(0.02 * bool(asked))
+        return roomy
 
     def call(
         self,

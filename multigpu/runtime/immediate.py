@@ -11,7 +11,16 @@ from typing import Any
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.errors import OutOfMemoryError
 from multigpu.runtime.operands import is_dask
-from multigpu.runtime.plan import CHECKED_BYTES, Chunks, Handle, Plan, Result, Source, grid
+from multigpu.runtime.plan import (
+    CHECKED_BYTES,
+    UNLIMITED,
+    Chunks,
+    Handle,
+    Plan,
+    Result,
+    Source,
+    grid,
+)
 from multigpu.runtime.telemetry import NO_WORK, Work
 
 HERE = "this process"
@@ -21,6 +30,7 @@ class ImmediatePlan:
     """A plan with one worker, whose handles are the values themselves."""
 
     workers: Sequence[str] = (HERE,)
+    capacity = UNLIMITED  # nothing spills, so what does not fit cannot be helped
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.backend_name = backend, backend.name
@@ -40,10 +50,11 @@ class ImmediatePlan:
     def holders(self, stored: Sequence[Handle]) -> list[str]:
         return [HERE] * len(stored)
 
-    def reserve(self, needs: Mapping[str, int]) -> None:
+    def reserve(self, needs: Mapping[str, int], at_once: int | None = None) -> bool:
         needed = needs.get(HERE, 0)
         if needed > CHECKED_BYTES and needed > (free := self.backend.memory().free):
             raise OutOfMemoryError(needed, free, self.backend.describe()["name"])
+        return True
 
     def call(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -10,9 +10,15 @@ from multigpu.backend.protocol import BackendName
 
 _COLUMNS_PER_WORKER = {"cpu": 512, "cuda": 4096}
 """With fewer columns each, another worker costs more in scheduling than it saves."""
-_TAIL = 8192
+TAIL = 8192
 """A lone GPU takes about this many last columns as one panel: their steps would be too short to
 hide the scheduler, and cuSOLVER alone is as fast at that size."""
+_CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**30}
+
+
+def chunk_count(nbytes: int, backend: BackendName, workers: int) -> int:
+    """Equally many for each worker, of a size that the backend works well on."""
+    return workers * -(-nbytes // (_CHUNK_BYTES[backend] * workers))
 
 
 def default_width(backend: BackendName, n: int, workers: int) -> int:
@@ -43,14 +49,16 @@ class Layout:
         backend: BackendName,
         workers: Sequence[str],
         block: int | None = None,
+        *,
+        wide_tail: bool = True,
     ) -> Layout:
         """Over all `workers` if `block` is given, and otherwise over as many as are worth using."""
         if block is not None:
             return cls.cyclic(shape, block, workers)
         workers = workers[: max(1, shape[1] // _COLUMNS_PER_WORKER[backend])]
         layout = cls.cyclic(shape, default_width(backend, shape[1], len(workers)), workers)
-        if backend == "cuda" and len(layout.workers) == 1:
-            tail = range(max(1, min(shape) - _TAIL + 1), min(shape))
+        if wide_tail and backend == "cuda" and len(layout.workers) == 1:
+            tail = range(max(1, min(shape) - TAIL + 1), min(shape))
             return replace(layout, edges=tuple(edge for edge in layout.edges if edge not in tail))
         return layout
 
@@ -75,3 +83,29 @@ class Layout:
 
     def columns_of(self, worker: str) -> range:
         return range(self.workers.index(worker), self.count, len(self.workers))
+
+    def shares(self, indices: Iterable[int]) -> dict[str, list[int]]:
+        """These columns, by owner."""
+        shares: dict[str, list[int]] = {}
+        for j in indices:
+            shares.setdefault(self.owner(j), []).append(j)
+        return shares
+
+    def needs(self, nbytes: Callable[[int], int], extra: int = 0) -> dict[str, int]:
+        """Each worker's bytes, from each column's."""
+        return {
+            w: extra + sum(map(nbytes, own)) for w, own in self.shares(range(self.count)).items()
+        }
+
+    def rounds(self, nbytes: Callable[[int], int], capacity: int) -> list[range]:
+        """Runs of columns that fill at most half of each worker's capacity, where it can be.
+
+        Dask spills what was used longest ago, so such a run stays while others stream past it.
+        """
+        starts, held = [0], dict[str, int]()
+        for j in range(self.count):
+            worker = self.owner(j)
+            if worker in held and held[worker] + nbytes(j) > capacity // 2:
+                starts, held = [*starts, j], {}
+            held[worker] = held.get(worker, 0) + nbytes(j)
+        return [range(*ends) for ends in pairwise([*starts, self.count])]

@@ -19,8 +19,8 @@ from distributed.comm import get_address_host
 from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.cuda import cuda_deserialize, cuda_dumps, cuda_loads, cuda_serialize
 
-from multigpu.backend.protocol import Array
-from multigpu.backend.select import cuda_backend, gpu_of, is_column_major, to_host
+from multigpu.backend.protocol import Array, is_column_major
+from multigpu.backend.select import cuda_backend, gpu_of, to_host
 from multigpu.errors import WorkerLostError
 
 ipc_hosts: set[str] = set()

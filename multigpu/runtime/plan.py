@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 CLIENT = "client"
 """The holder of data that is not on any worker."""
 
+UNLIMITED = 2**62
+
 CHECKED_BYTES = 2**28
 """Smaller needs are not worth asking the device about beforehand."""
 
@@ -42,6 +44,8 @@ def grid(chunks: Chunks) -> list[tuple[int, ...]]:
 class Plan(Protocol):
     backend_name: BackendName
     workers: Sequence[str]
+    capacity: int
+    """The bytes that any of the workers can store on its device."""
 
     def source(self, array: Array) -> Source:
         """Make an operand available to calls."""
@@ -52,8 +56,11 @@ class Plan(Protocol):
     def holders(self, stored: Sequence[Handle]) -> list[str]:
         """Where each result of an earlier plan is now."""
 
-    def reserve(self, needs: Mapping[str, int]) -> None:
-        """Raise `OutOfMemoryError` unless each worker has that many bytes free."""
+    def reserve(self, needs: Mapping[str, int], at_once: int | None = None) -> bool:
+        """Raise `OutOfMemoryError` unless each worker has that many bytes free.
+
+        Given `at_once`, all but that many may spill to the host. Returns whether none need to.
+        """
 
     def call(
         self,

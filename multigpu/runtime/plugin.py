@@ -15,15 +15,14 @@ from distributed import Worker, WorkerPlugin, get_worker
 from tornado.ioloop import PeriodicCallback
 
 from multigpu.backend.cpu import process
-from multigpu.backend.protocol import Backend, Memory
+from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU, backend_of, cuda_backend
 from multigpu.runtime import parcel
 from multigpu.runtime.parcel import Parcel, Undelivered
+from multigpu.runtime.room import Room, memory_of, room_of
 from multigpu.runtime.telemetry import Recorder, Work
 
 _TIDY_MILLISECONDS = 20
-_PAUSE_FRACTION = 0.8
-"""Dask pauses a worker at this fraction of its memory limit."""
 
 
 class BackendPlugin(WorkerPlugin):
@@ -72,11 +71,8 @@ class BackendPlugin(WorkerPlugin):
                 return False
         return True
 
-    def memory(self) -> Memory:
-        used, free = self.backend.memory()
-        if self.backend is CPU and (limit := self._worker.memory_manager.memory_limit):
-            free = min(free, max(0, int(_PAUSE_FRACTION * limit) - used))
-        return Memory(used, free)
+    def room(self) -> Room:
+        return room_of(self._worker, self.backend)
 
     def identity(self) -> dict[str, Any]:
         device = self.backend.describe()
@@ -93,7 +89,7 @@ class BackendPlugin(WorkerPlugin):
         totals, tasks = self._recorder.read()
         status = {
             **self.identity(),
-            "memory": self.memory()._asdict(),
+            "memory": memory_of(self._worker, self.backend)._asdict(),
             "received": {route: parcel.received[route] for route in ("ipc", "ucx", "host")},
             "totals": totals,
         }

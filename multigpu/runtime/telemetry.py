@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from typing import Any, NamedTuple
 
-from multigpu.backend.protocol import Timer
+from multigpu.backend.protocol import DType, Timer
 
 HISTORY = 10_000
 """Tasks that a worker remembers. Its totals count every task."""
@@ -21,6 +21,11 @@ class Work(NamedTuple):
 
 
 NO_WORK = Work()
+
+
+def flops_in(dtype: DType, real_flops: float) -> float:
+    """A complex multiply-add is four real ones."""
+    return real_flops * (4 if dtype.kind == "c" else 1)
 
 
 class Recorder:

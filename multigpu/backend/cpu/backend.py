@@ -13,7 +13,7 @@ from types import ModuleType
 import numpy as np
 import psutil
 
-from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, stacks
+from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, reductions, spectra, stacks
 from multigpu.backend.protocol import Array, BackendName, Mark, Memory, Timer
 from multigpu.errors import OutOfMemoryError
 
@@ -32,17 +32,26 @@ class CpuBackend:
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
     load = staticmethod(matrices.load)
+    add = staticmethod(matrices.add)
+    sizes = staticmethod(matrices.sizes)
     gemm = staticmethod(blas.gemm)
+    multiply = staticmethod(blas.multiply)
     herk = staticmethod(blas.herk)
     trsm = staticmethod(blas.trsm)
     potrf = staticmethod(lapack.potrf)
     getrf = staticmethod(lapack.getrf)
+    geqrf = staticmethod(lapack.geqrf)
     swap_rows = staticmethod(lapack.swap_rows)
     pivots = staticmethod(lapack.pivots)
     swaps = staticmethod(lapack.swaps)
     potrf_stack = staticmethod(stacks.potrf)
     getrf_stack = staticmethod(stacks.getrf)
     trsm_stack = staticmethod(stacks.trsm)
+    geqrf_stack = staticmethod(stacks.geqrf)
+    eigh_stack = staticmethod(spectra.eigh)
+    svd_stack = staticmethod(spectra.svd)
+    tridiagonalize_stack = staticmethod(reductions.tridiagonalize)
+    bidiagonalize_stack = staticmethod(reductions.bidiagonalize)
     expm = staticmethod(expm.expm)
     solve_banded = staticmethod(banded.solve_banded)
 
@@ -77,6 +86,9 @@ class CpuBackend:
         self, index: int | None, *, after: Iterable[Mark], uses: object
     ) -> AbstractContextManager[Mark]:
         return nullcontext(Mark())
+
+    def roughly(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def tidy(self) -> None:
         """Nothing is ever kept alive."""

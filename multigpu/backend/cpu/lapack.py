@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import lapack
 
+from multigpu.backend.cpu.fortran import call_with_workspace
 from multigpu.backend.protocol import Array
 from multigpu.errors import out_of_range
 
@@ -28,6 +29,12 @@ def getrf(a: Array) -> tuple[Array, int | None]:
     if not np.isfinite(sizes).all() or ((sizes > 0) & (sizes < np.finfo(a.dtype).tiny)).any():
         raise out_of_range()
     return swaps, info - 1 if info else None
+
+
+def geqrf(a: Array) -> Array:
+    tau = np.empty(min(a.shape), a.dtype)
+    call_with_workspace("geqrf", a, *a.shape, a, tau)
+    return tau
 
 
 def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:

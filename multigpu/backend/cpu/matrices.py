@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -33,3 +34,23 @@ def load(a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]
     out, sums = empty(len(a), a.shape[1], dtype), np.zeros(a.shape[1])
     copy(a, out=out, band=band, sums=sums)
     return out, lambda: float(sums.max())
+
+
+def add(a: Array, *, out: Array, scale: Any, band: Band, conjugate: bool) -> None:
+    for start in range(0, a.shape[1], _COLUMNS_AT_ONCE):
+        these = slice(start, start + _COLUMNS_AT_ONCE)
+        block = empty(len(a), a[:, these].shape[1], out.dtype)
+        with np.errstate(all="ignore"):
+            copy(a[:, these], out=block, band=band.seen_from(0, start))
+            factor = scale[these] if np.ndim(scale) else np.float64(scale)
+            out[:, these] += (block.conj() if conjugate else block) * factor
+
+
+def sizes(a: Array) -> Array:
+    out = np.empty((3, a.shape[1]))
+    for start in range(0, a.shape[1], _COLUMNS_AT_ONCE):
+        these = slice(start, start + _COLUMNS_AT_ONCE)
+        with np.errstate(all="ignore"):
+            x = np.abs(a[:, these].astype(np.result_type(a.dtype, np.float64)))
+            out[:, these] = x.sum(axis=0), (x * x).sum(axis=0), x.max(axis=0, initial=0)
+    return out

@@ -32,6 +32,12 @@ def getrf(a: Array) -> Array:
     return columnwise.getrf(np, a)
 
 
+def geqrf(a: Array) -> Array:
+    if columnwise.suits(a, _SMALL // 2):
+        return columnwise.geqrf(np, a)
+    return np.stack([lapack.geqrf(matrix) for matrix in a])
+
+
 def trsm(a: Array, b: Array, *, lower: bool, trans: Trans = "N", unit: bool = False) -> None:
     n = a.shape[-1]
     if n > _SMALL:

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import re
 import threading
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import cupy
 import numpy as np
 
-from multigpu.backend.cuda import banded, blas, expm, lapack, matrices, stacks, staging
+from multigpu.backend.cuda import (
+    banded,
+    blas,
+    eigh,
+    expm,
+    lapack,
+    matrices,
+    reductions,
+    stacks,
+    staging,
+    svd,
+)
 from multigpu.backend.cuda.claim import Claim
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.streams import Lanes
-from multigpu.backend.protocol import Array, BackendName, Memory, Trans
+from multigpu.backend.protocol import Array, BackendName, Memory, Svd, Trans
 from multigpu.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -36,6 +48,8 @@ class CudaBackend:
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
     load = staticmethod(matrices.load)
+    add = staticmethod(matrices.add)
+    sizes = staticmethod(matrices.sizes)
     swap_rows = staticmethod(lapack.swap_rows)
     pivots = staticmethod(lapack.pivots)
     swaps = staticmethod(lapack.swaps)
@@ -107,7 +121,22 @@ class CudaBackend:
     def gemm(
         self, a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N"
     ) -> None:
-        blas.gemm(self._lanes.handle("blas"), a, b, out, trans_a, trans_b)
+        blas.gemm(self._lanes.handle("blas"), -1, a, b, 1, out, (trans_a, trans_b))
+
+    def multiply(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        out: Array,
+        trans_a: Trans = "N",
+        trans_b: Trans = "N",
+        add: bool = False,
+    ) -> None:
+        blas.gemm(self._lanes.handle("blas"), 1, a, b, add, out, (trans_a, trans_b))
+
+    def roughly(self) -> AbstractContextManager[None]:
+        return blas.with_tf32(self._lanes.handle("blas"))
 
     def herk(self, a: Array, *, out: Array) -> None:
         blas.herk(self._lanes.handle("blas"), a, out)
@@ -130,6 +159,9 @@ class CudaBackend:
     def getrf(self, a: Array) -> tuple[Array, int | None]:
         return lapack.getrf(self._lanes.handle("solver"), a)
 
+    def geqrf(self, a: Array) -> Array:
+        return lapack.geqrf(self._lanes.handle("solver"), a)
+
     def potrf_stack(self, a: Array) -> Array:
         return stacks.potrf(self._lanes.handle, a)
 
@@ -140,6 +172,21 @@ class CudaBackend:
         self, a: Array, b: Array, *, lower: bool, trans: Trans = "N", unit: bool = False
     ) -> None:
         stacks.trsm(self._lanes.handle, a, b, lower, trans, unit)
+
+    def geqrf_stack(self, a: Array) -> Array:
+        return stacks.geqrf(self._lanes.handle, a)
+
+    def eigh_stack(self, a: Array, *, vectors: bool) -> Array:
+        return eigh.eigh(self._lanes.handle("solver"), a, vectors)
+
+    def svd_stack(self, a: Array, *, vectors: bool) -> Svd:
+        return svd.svd(self._lanes.handle("solver"), a, vectors)
+
+    def tridiagonalize_stack(self, a: Array) -> tuple[Array, Array]:
+        return reductions.tridiagonalize(self._lanes.handle("solver"), a)
+
+    def bidiagonalize_stack(self, a: Array) -> tuple[Array, Array, Array]:
+        return reductions.bidiagonalize(self._lanes.handle("solver"), a)
 
     def expm(self, a: Array) -> Array:
         return expm.expm(a, self._lanes.handle, tensor=self.tensor)

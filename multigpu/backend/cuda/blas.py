@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -31,12 +33,26 @@ def _matrix(a: Array) -> tuple[int, int]:
     return a.data.ptr, leading_dimension(a)
 
 
-def gemm(handle: int, a: Array, b: Array, out: Array, trans_a: Trans, trans_b: Trans) -> None:
+def gemm(
+    handle: int, alpha: int, a: Array, b: Array, beta: int, out: Array, ops: tuple[Trans, Trans]
+) -> None:
+    """out = alpha op(a) op(b) + beta out"""
     if out.size and a.size:
-        minus, one = constant(-1, out.dtype)[0], constant(1, out.dtype)[0]
-        shape = _OPERATION[trans_a], _OPERATION[trans_b], *out.shape, a.shape[trans_a == "N"]
+        left, right = constant(alpha, out.dtype)[0], constant(beta, out.dtype)[0]
+        shape = _OPERATION[ops[0]], _OPERATION[ops[1]], *out.shape, a.shape[ops[0] == "N"]
         gemm = routine("gemm", out.dtype)
-        gemm(handle, *shape, minus, *_matrix(a), *_matrix(b), one, *_matrix(out))
+        gemm(handle, *shape, left, *_matrix(a), *_matrix(b), right, *_matrix(out))
+    elif out.size and not beta:
+        out[...] = 0
+
+
+@contextmanager
+def with_tf32(handle: int) -> Iterator[None]:
+    cublas.set_math_mode(handle, cublas.Math.TF32_TENSOR_OP_MATH)
+    try:
+        yield
+    finally:
+        cublas.set_math_mode(handle, cublas.Math.DEFAULT_MATH)
 
 
 def herk(handle: int, a: Array, out: Array) -> None:

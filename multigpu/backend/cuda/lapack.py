@@ -16,14 +16,14 @@ from multigpu.backend.cuda.matrices import leading_dimension
 from multigpu.backend.protocol import Array
 from multigpu.errors import out_of_range
 
-_DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
+DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _SWAP_THREADS = 512
 _OUT_OF_RANGE = -1000
 _INFO_BYTES = 512  # keeps the workspace after it aligned
 
 
 @cache
-def _default_parameters() -> int:
+def default_parameters() -> int:
     return cusolverDn.create_params()
 
 
@@ -40,7 +40,7 @@ def _run(
     routine(*arguments, device, on_device, host.ctypes.data if on_host else 0, on_host, info)
     if check is not None:
         count, step = check.shape[1], leading_dimension(check) + 1
-        look = kernel(programs.matrices(check.dtype), "check_diagonal")
+        look = kernel(programs.swaps(check.dtype), "check_diagonal")
         look((-(-count // 128),), (128,), (check, step, count, info, _OUT_OF_RANGE))
     status = staging.read_integer(info, 4)
     if status == _OUT_OF_RANGE:
@@ -51,26 +51,39 @@ def _run(
 
 
 def potrf(handle: int, a: Array) -> int | None:
-    kind = _DATA_TYPE[a.dtype.char]
+    kind = DATA_TYPE[a.dtype.char]
     matrix = LOWER, a.shape[0], kind, a.data.ptr, leading_dimension(a)
-    arguments = handle, _default_parameters(), *matrix, kind
-    return _run(cusolverDn.xpotrf, arguments, cusolverDn.xpotrf_buffer_size(*arguments))
+    return run("xpotrf", handle, *matrix, kind)
 
 
 def getrf(handle: int, a: Array) -> tuple[Array, int | None]:
-    kind, count = _DATA_TYPE[a.dtype.char], a.shape[1]
-    matrix = handle, _default_parameters(), *a.shape, kind, a.data.ptr, leading_dimension(a)
+    kind, count = DATA_TYPE[a.dtype.char], a.shape[1]
+    matrix = handle, default_parameters(), *a.shape, kind, a.data.ptr, leading_dimension(a)
     pivots = cupy.empty(count, np.int64)
     workspace = cusolverDn.xgetrf_buffer_size(*matrix, kind)
     zero_pivot = _run(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace, a)
     return _trace(pivots), zero_pivot
 
 
+def geqrf(handle: int, a: Array) -> Array:
+    kind, tau = DATA_TYPE[a.dtype.char], cupy.empty(min(a.shape), a.dtype)
+    matrix = *a.shape, kind, a.data.ptr, leading_dimension(a)
+    run("xgeqrf", handle, *matrix, kind, tau.data.ptr, kind)
+    return tau
+
+
+def run(name: str, handle: int, *arguments: object) -> int | None:
+    """A 64-bit routine that takes the same arguments as the query for its workspace."""
+    arguments = handle, default_parameters(), *arguments
+    workspace = getattr(cusolverDn, f"{name}_buffer_size")(*arguments)
+    return _run(getattr(cusolverDn, name), arguments, workspace)
+
+
 def _trace(pivots: Array) -> Array:
-    """cuSOLVER's pivots as the `Swap` records of kernels/matrices.cu."""
+    """cuSOLVER's pivots as the `Swap` records of kernels/swaps.cu."""
     count = len(pivots)
     records = cupy.empty((count, 3), np.int32)
-    trace = kernel(programs.matrices(np.dtype(np.float64)), "trace_swaps")
+    trace = kernel(programs.swaps(np.dtype(np.float64)), "trace_swaps")
     trace((-(-count // 128),), (128,), (pivots, count, records))
     return records
 
@@ -78,7 +91,7 @@ def _trace(pivots: Array) -> Array:
 def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:
     if a.size:
         arguments = a, leading_dimension(a), swaps, len(swaps), int(undo)
-        kernel(programs.matrices(a.dtype), "swap_rows")((a.shape[1],), (_SWAP_THREADS,), arguments)
+        kernel(programs.swaps(a.dtype), "swap_rows")((a.shape[1],), (_SWAP_THREADS,), arguments)
 
 
 def pivots(swaps: Array) -> Array:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
+from typing import Any
 
 import cupy
 import numpy as np
@@ -28,18 +30,33 @@ def leading_dimension(a: Array) -> int:
     return max(a.strides[1] // a.itemsize if columns > 1 else 0, rows, 1)
 
 
+def _over(name: str, a: Array, dtype: DType, band: Band, *arguments: object) -> None:
+    """Launch a kernel whose first argument is `a` as a `Source`."""
+    rows, columns = a.shape
+    a = a if a.dtype == dtype else a.astype(dtype)
+    strides = (stride // a.itemsize for stride in a.strides)
+    source = np.frombuffer(struct.pack("Q6q", a.data.ptr, *strides, rows, columns, *band), "V56")
+    blocks = -(-rows // 128) * -(-columns // 32)
+    kernel(programs.matrices(dtype), name)((blocks,), (32, 8), (source, *arguments))
+
+
 def copy(a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> None:
     """`sums` may be an address."""
-    rows, columns = a.shape
-    if not (rows and columns):
-        return
-    if a.dtype != out.dtype:
-        a = a.astype(out.dtype)
-    size = a.itemsize
-    blocks = -(-rows // 128) * -(-columns // 32)
-    source = a, a.strides[0] // size, a.strides[1] // size
-    arguments = (*source, out, leading_dimension(out), rows, columns, *band, sums)
-    kernel(programs.matrices(a.dtype), "copy_band")((blocks,), (32, 8), arguments)
+    if a.size:
+        _over("copy_band", a, out.dtype, band, out, leading_dimension(out), sums)
+
+
+def add(a: Array, *, out: Array, scale: Any, band: Band, conjugate: bool) -> None:
+    if a.size:
+        scales = (np.float64(1), cupy.asarray(scale)) if np.ndim(scale) else (np.float64(scale), 0)
+        _over("add_band", a, out.dtype, band, out, leading_dimension(out), *scales, int(conjugate))
+
+
+def sizes(a: Array) -> Array:
+    out = cupy.zeros((3, a.shape[1]))
+    if a.size:
+        _over("column_sizes", a, a.dtype if a.dtype.char in "fdFD" else out.dtype, WHOLE, out)
+    return out.get()
 
 
 def load(a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:

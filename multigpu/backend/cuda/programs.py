@@ -60,6 +60,11 @@ def matrices(dtype: DType) -> Program:
     return Program("matrices.cu", dtype)
 
 
+@cache
+def swaps(dtype: DType) -> Program:
+    return Program("swaps.cu", dtype)
+
+
 def expm_steps(dtype: DType) -> Program:
     return Program("expm_steps.cu", dtype)
 
@@ -163,7 +168,7 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
     """Only the ways of cutting a block into systems are sampled: they take turns."""
     turns = cycle(range(11))
     for dtype in DTYPES:
-        yield from (matrices(dtype), expm_steps(dtype))
+        yield from (matrices(dtype), swaps(dtype), expm_steps(dtype))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}
         for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3
             lengths, blocks = banded_shapes(dtype, reach)

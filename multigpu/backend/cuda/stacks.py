@@ -67,10 +67,17 @@ def getrf(handles: Handles, a: Array) -> Array:
     return order
 
 
+def geqrf(handles: Handles, a: Array) -> Array:
+    # cuBLAS's batched QR squares entries without scaling them, and so overflows and underflows.
+    if columnwise.suits(a, 128):
+        return columnwise.geqrf(cupy, a)
+    return cupy.stack([lapack.geqrf(handles("solver"), matrix) for matrix in a])
+
+
 def _orders(a: Array, pivots: Array) -> Array:
     order, count = cupy.empty(a.shape[:2], np.int64), len(a)
     arguments = cupy.clip(pivots, 1, a.shape[1]), *a.shape, order
-    kernel(programs.matrices(a.dtype), "row_orders")((-(-count // 64),), (64,), arguments)
+    kernel(programs.swaps(a.dtype), "row_orders")((-(-count // 64),), (64,), arguments)
     return order
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from multigpu.backend.protocol import Array
+from multigpu.backend.protocol import Array, is_column_major
 
 _SLOT_BYTES = 2**23
 _COPIERS = 4
@@ -55,7 +55,7 @@ def upload(x: Array) -> Array:
     x = np.asarray(x, x.dtype.newbyteorder("="))
     if x.nbytes <= _SLOT_BYTES:
         return cupy.asarray(x)
-    if abs(x.strides[0]) < abs(x.strides[-1]):
+    if is_column_major(x):
         return _upload_rows(x.T).T
     return _upload_rows(x)
 

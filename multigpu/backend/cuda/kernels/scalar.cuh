@@ -69,6 +69,15 @@ __device__ R modulus(Complex<R> z) {
 }
 
 template <class R>
+__device__ R conjugated(R x) {
+  return x;
+}
+template <class R>
+__device__ Complex<R> conjugated(Complex<R> z) {
+  return {z.re, -z.im};
+}
+
+template <class R>
 __device__ R squared_modulus(R x) {
   return x * x;
 }

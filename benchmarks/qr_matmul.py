@@ -1,0 +1,77 @@
+"""QR and the product in float64, through Dask, beside cuSOLVER and cuBLAS in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+
+import multigpu as mg
+from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle, workers_on_one_gpu
+from benchmarks.matrices import Matrix, distance, loss_of_orthogonality, right_hand_side
+
+N = 32768
+SQUARE, TALL = Matrix(N, N), Matrix(2**22, 256)
+B = right_hand_side(N)
+
+
+def _error_of_tall(factors: Any) -> float:
+    return max(TALL.residual(*factors), loss_of_orthogonality(factors[0]))
+
+
+def _error_of_square(c: Any) -> float:
+    return distance(mg.matmul(c, B), SQUARE.times(SQUARE.times(B)))
+
+
+def _geqrf(a: Any) -> Timing:
+    import torch
+
+    def error(f: Any) -> float:
+        y = torch.ormqr(*f, torch.as_tensor(B).cuda()[:, None], transpose=True)
+        return SQUARE.backward_error(torch.linalg.solve_triangular(f[0], y, upper=True))
+
+    return measure(lambda: torch.geqrf(torch.from_dlpack(a)), error, repeats=3)
+
+
+def _peers() -> dict[str, tuple[str, Timing]]:
+    a, tall = SQUARE.whole(), TALL.whole()
+    return {
+        "QR": ("torch.geqrf", _geqrf(a)),
+        "matmul": ("cuBLAS", measure(lambda: a @ a, _error_of_square, repeats=3)),
+        "tall": (
+            "cupy.linalg.qr",
+            measure(lambda: cupy.linalg.qr(tall), _error_of_tall, repeats=5),
+        ),
+    }
+
+
+def _rows(who: str, peers: dict[str, tuple[str, Timing]]) -> Iterator[dict]:
+    a, tall = SQUARE.on_workers(), mg.asarray(TALL.lazy((2**19, 256)))
+    jobs = {
+        "QR": (
+            f"QR, n={N}",
+            lambda: mg.QR(a),
+            lambda f: SQUARE.backward_error(f.solve(B)),
+            4 / 3 * N**3,
+        ),
+        "matmul": (f"matmul, n={N}", lambda: mg.matmul(a, a), _error_of_square, 2 * N**3),
+        "tall": (
+            "qr, 2²²×256 in 8 row chunks",
+            lambda: mg.qr(tall),
+            _error_of_tall,
+            2**24 * 256**2,
+        ),
+    }
+    for name, (work, run, error, flops) in jobs.items():
+        timing = measure(run, error, repeats=7 if name == "tall" else 3, before=settle)
+        yield row(f"{work}, {who}", timing, *peers[name], flops=flops)
+        peers[name] = "itself on 1 worker", timing
+
+
+def through_dask() -> Iterator[dict]:
+    peers = _peers()
+    for workers, who in ((1, "1 worker"), (2, "2 workers sharing the GPU")):
+        free_gpu_memory()
+        with workers_on_one_gpu(workers):
+            yield from _rows(who, peers)

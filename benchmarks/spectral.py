@@ -1,0 +1,68 @@
+"""LDL, eigh and the SVD in float64, through Dask, beside cuSOLVER in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+
+import multigpu as mg
+from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle, workers_on_one_gpu
+from benchmarks.matrices import Matrix, distance, loss_of_orthogonality, right_hand_side
+
+SYMMETRIC, GENERAL = Matrix(16384, 16384, symmetric=True), Matrix(8192, 8192)
+B = right_hand_side(SYMMETRIC.rows)
+
+
+def _error_of_eigh(pair: Any) -> float:
+    w, v = pair
+    scaled, rotated = (mg.to_numpy(mg.matmul(v, x)) for x in (mg.to_numpy(w) * B, B))
+    return max(distance(scaled, SYMMETRIC.times(rotated)), loss_of_orthogonality(v))
+
+
+def _error_of_svd(factors: Any) -> float:
+    return max(GENERAL.residual(*factors), *map(loss_of_orthogonality, factors[::2]))
+
+
+def _sytrf(a: Any) -> Timing:
+    import torch
+
+    def error(f: Any) -> float:
+        x = torch.linalg.ldl_solve(*f, torch.as_tensor(B).cuda()[:, None])
+        return SYMMETRIC.backward_error(x)
+
+    return measure(lambda: torch.linalg.ldl_factor(torch.from_dlpack(a)), error, repeats=3)
+
+
+def _slow(function: Any, a: Any, error: Any, repeats: int) -> Timing:
+    function(a[:1024, :1024])
+    return measure(lambda: function(a), error, repeats=repeats, before=settle, warmed=True)
+
+
+def through_dask() -> Iterator[dict]:
+    sytrf = "cuSOLVER sytrf", _sytrf(SYMMETRIC.whole())
+    eigh = "cupy.linalg.eigh", _slow(cupy.linalg.eigh, SYMMETRIC.whole(), _error_of_eigh, 3)
+    svd = "cupy.linalg.svd", _slow(cupy.linalg.svd, GENERAL.whole(), _error_of_svd, 1)
+    free_gpu_memory()
+
+    with workers_on_one_gpu(1):
+        a, general = SYMMETRIC.on_workers(), GENERAL.on_workers()
+        timing = measure(
+            lambda: mg.LDL(a),
+            lambda f: SYMMETRIC.backward_error(f.solve(B)),
+            repeats=5,
+            before=settle,
+        )
+        yield row("LDL, n=16384, 1 worker", timing, *sytrf)
+        yield row("eigh, n=16384, 1 worker", _slow(mg.eigh, a, _error_of_eigh, 3), *eigh)
+        yield row("svd, n=8192, 1 worker", _slow(mg.svd, general, _error_of_svd, 3), *svd)
+
+    with workers_on_one_gpu(2):
+        timing = _slow(
+            lambda x: mg.eigh(x, block=min(2048, len(x) // 4)),
+            SYMMETRIC.on_workers(),
+            _error_of_eigh,
+            1,
+        )
+        yield row("eigh, n=16384, block=2048, 2 workers sharing the GPU", timing, *eigh)

@@ -1,0 +1,64 @@
+"""A random orthogonal matrix B that takes a few passes over memory to apply (Parker, 1995).
+
+Level l cuts the rows into 2^l runs, and rotates each row of a run's first half with one of its
+second half. After that, a leading block of B A B^T is seldom singular unless A is.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend
+from multigpu.dense.combination import Term, combine
+from multigpu.dense.setting import Setting
+from multigpu.runtime.regions import Region
+
+_ENTRIES_AT_ONCE = 2**26
+
+
+class Butterfly(NamedTuple):
+    n: int
+    levels: int
+    seed: int = 0
+
+    def times(
+        self, on: Setting, term: Term, shape: tuple[int, int], *, undo: bool = False
+    ) -> Array:
+        """B times the term, or with `undo` B^T."""
+        return combine(on, shape, term, then=partial(self._mix, undo))
+
+    def around(self, on: Setting, a: Array, *, undo: bool = False) -> Array:
+        """B A^T B^T, or with `undo` B^T A^T B."""
+        return self.times(
+            on, Term(self.times(on, Term(a), a.shape, undo=undo), trans="T"), a.shape, undo=undo
+        )
+
+    def _mix(self, undo: bool, backend: Backend, region: Region, out: Array) -> None:
+        real, step = np.finfo(out.dtype).dtype, max(1, _ENTRIES_AT_ONCE // self.n)
+        for level in range(self.levels)[:: -1 if undo else 1]:
+            partner, cosine, sine = self._rotations(level)
+            partner = backend.asarray(partner)
+            cosine, sine = (
+                backend.asarray(x.astype(real)) for x in (cosine, -sine if undo else sine)
+            )
+            for rows in (out.T[start : start + step] for start in range(0, out.shape[1], step)):
+                others = rows.take(partner, axis=1)
+                others *= sine
+                rows *= cosine
+                rows += others
+
+    def _rotations(self, level: int) -> tuple[Array, Array, Array]:
+        """Row i becomes cosine[i] times itself plus sine[i] times row partner[i]."""
+        partner, angles = np.arange(self.n), np.zeros(self.n)
+        drawn = np.random.default_rng([self.seed, level]).uniform(np.pi / 8, 3 * np.pi / 8, self.n)
+        for start, stop in pairwise(np.arange(2**level + 1) * self.n >> level):
+            half = (stop - start) // 2
+            first, second = slice(start, start + half), slice(stop - half, stop)
+            partner[first] += stop - half - start
+            partner[second] -= stop - half - start
+            angles[first], angles[second] = drawn[first], -drawn[first]
+        return partner, np.cos(angles), np.sin(angles)

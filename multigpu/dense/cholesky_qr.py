@@ -1,0 +1,69 @@
+"""QR of a tall matrix on one device, at the speed of matrix products where that is safe.
+
+With R from the Cholesky factor of A^H A, the columns of A R^-1 are orthogonal to within
+cond(A)^2 epsilon. If they are roughly so, doing it again makes them so to rounding error (Yamamoto
+and others, Electron. Trans. Numer. Anal. 44, 2015). Any other matrix takes Householder's method.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from multigpu.backend.protocol import LOWER, Array, Backend
+from multigpu.backend.select import to_host
+from multigpu.dense.columns import conjugated, copied
+from multigpu.dense.householder import thin_qr
+
+_ROUGHLY = 0.25
+_MOST_AMPLIFICATION = 16
+"""Multiplying by R^-1 is several times faster than solving, and amplifies errors by |R^-1| |R|."""
+
+
+def tall_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
+    """Q and R. `a` may be overwritten."""
+    with np.errstate(all="ignore"):
+        first = _orthogonalized(backend, a, _gram(backend, a))
+        if first:
+            q, r = first
+            gram = _gram(backend, q)
+            distance = math.sqrt(
+                backend.sizes(gram - backend.xp.eye(len(r), dtype=r.dtype))[1].sum()
+            )
+            if distance <= len(r) * np.finfo(a.dtype).eps:
+                return q, r
+            if distance <= _ROUGHLY and (second := _orthogonalized(backend, q, gram, out=a)):
+                total = backend.empty(len(r), len(r), r.dtype)
+                backend.multiply(second[1], r, out=total)
+                return second[0], total
+            del first, q
+    return thin_qr(backend, a)
+
+
+def _gram(backend: Backend, a: Array) -> Array:
+    gram = backend.empty(a.shape[1], a.shape[1], a.dtype)
+    backend.multiply(a, a, trans_a="C", out=gram)
+    return gram
+
+
+def _orthogonalized(
+    backend: Backend, a: Array, gram: Array, out: Array = None
+) -> tuple[Array, Array] | None:
+    """(A R^-1, R), or None if the Gram matrix has no Cholesky factor."""
+    n, xp = len(gram), backend.xp
+    if not np.isfinite(backend.sizes(gram)[0]).all() or backend.potrf(gram) is not None:
+        return None
+    r = conjugated(backend, copied(backend, gram, band=LOWER).T)
+    inverse = xp.eye(n, dtype=a.dtype).T
+    backend.trsm(r, inverse, lower=False, right=True)
+    out = backend.empty(len(a), n, a.dtype) if out is None else out
+    # The residual's columns are at most epsilon times the lengths of A's, times |R^-1| |R|.
+    lengths = xp.sqrt((xp.abs(r) ** 2).sum(axis=0))
+    spread = ((lengths[:, None] * xp.abs(inverse)).sum(axis=0)[:, None] * xp.abs(r)).sum(axis=0)
+    if to_host((spread / lengths).max()) <= _MOST_AMPLIFICATION:
+        backend.multiply(a, inverse, out=out)
+    else:
+        backend.copy(a, out=out)
+        backend.trsm(r, out, lower=False, right=True)
+    return out, r

@@ -1,0 +1,62 @@
+"""What the steps of one operation share: where they run, in which dtype, and in what blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
+
+from multigpu.backend.protocol import Array, BackendName, DType
+from multigpu.runtime.layout import Layout, chunk_count, default_width
+from multigpu.runtime.operands import common_dtype
+from multigpu.runtime.plan import UNLIMITED, Plan, Result
+from multigpu.runtime.regions import even_sizes
+from multigpu.runtime.site import Where, site_of
+
+LOPSIDED = 8
+"""From this ratio of its sides, a matrix is cut along the longer one alone."""
+_WORTH_SPREADING = 2**22
+
+
+class Team(NamedTuple):
+    backend: BackendName
+    workers: int
+    capacity: int
+
+
+class Setting(NamedTuple):
+    site: Where
+    dtype: DType
+    block: int | None = None
+
+    @classmethod
+    def of(cls, *operands: Array, block: int | None) -> Setting:
+        return cls(site_of(*operands), common_dtype(*operands), block)
+
+    def run(self, operation: str, steps: Callable[[], Result]) -> Result:
+        """Steps that each run a plan. If a worker is lost, all start again from their inputs."""
+        return self.site.run(operation, lambda plan: steps())
+
+    def team(self) -> Team:
+        if self.site.backend:
+            return Team(self.site.backend.name, 1, UNLIMITED)
+        return self.site.run(
+            "team", lambda plan: Team(plan.backend_name, len(plan.workers), plan.capacity)
+        )
+
+    def over_all_workers(self, n: int) -> Setting:
+        """With a block that gives every worker some columns of n."""
+        backend, workers, _ = self.team()
+        width = min(default_width(backend, n, workers), -(-n // (2 * workers)))
+        return self._replace(block=self.block or width)
+
+    def columns(self, plan: Plan, shape: tuple[int, int]) -> Layout:
+        """The block columns of a new matrix, which is not empty."""
+        rows, columns = shape
+        if self.block or columns < LOPSIDED * rows:
+            return Layout.choose(shape, plan.backend_name, plan.workers, self.block)
+        nbytes = math.prod(shape) * self.dtype.itemsize
+        count = chunk_count(nbytes, plan.backend_name, len(plan.workers))
+        widths = even_sizes(columns, count if nbytes > _WORTH_SPREADING else 1)
+        return Layout(shape, (0, *accumulate(widths)), tuple(plan.workers))

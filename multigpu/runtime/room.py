@@ -1,0 +1,48 @@
+"""How much more a worker can take: on its device, and by spilling to the host."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from distributed import Worker
+
+from multigpu.backend.protocol import Backend, Memory
+from multigpu.backend.select import CPU
+from multigpu.errors import OutOfMemoryError
+
+_PAUSE_FRACTION = 0.8
+"""Dask pauses a worker at this fraction of its memory limit."""
+
+
+class Room(NamedTuple):
+    capacity: int
+    """What the device stores at most."""
+    free: int
+    with_spilling: int
+    """Zero if the worker does not spill."""
+
+    def refusal(self, need: int, at_once: int | None, who: str) -> OutOfMemoryError | None:
+        if need <= self.free:
+            return None
+        if at_once is None or not self.with_spilling:
+            return OutOfMemoryError(need, self.free, who)
+        if need > self.with_spilling:
+            return OutOfMemoryError(need, self.with_spilling, f"{who}, with its host's memory,")
+        return OutOfMemoryError(at_once, self.free, who) if at_once > self.free else None
+
+
+def memory_of(worker: Worker, backend: Backend) -> Memory:
+    used, free = backend.memory()
+    if backend is CPU and (limit := worker.memory_manager.memory_limit):
+        free = min(free, max(0, int(_PAUSE_FRACTION * limit) - used))
+    return Memory(used, free)
+
+
+def room_of(worker: Worker, backend: Backend) -> Room:
+    used, free = memory_of(worker, backend)
+    limit = getattr(getattr(worker.data, "device_buffer", None), "n", None)  # Dask-CUDA's
+    if not limit:
+        return Room(used + free, free, 0)
+    return Room(
+        min(int(limit), used + free), free, max(0, int(limit) - used) + memory_of(worker, CPU).free
+    )

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+import multigpu as mg
+from tests.support import adjoint, is_near, is_orthonormal, lower_only, random, wide
+
+
+def banded(*diagonals):
+    """From (values, offset) pairs, for stacks too."""
+    n = diagonals[0][0].shape[-1]
+    out = np.zeros((*diagonals[0][0].shape, n))
+    for values, k in diagonals:
+        assert values.dtype.kind == "f"
+        out[..., np.eye(n, k=k, dtype=bool)] = wide(values)
+    return out
+
+
+def awkward(a):
+    if a.size and a.ndim > 2:
+        huge = float(np.finfo(a.dtype).max) ** 0.7
+        a[0], a[1], a[2], a[3] = 0, 1, a[2] * huge, a[3] / huge
+    return a
+
+
+def tridiagonalizes(place, shape, dtype):
+    g = awkward(random(shape, dtype))
+    a = g + adjoint(g)
+    d, e, q = mg.tridiagonalize(place.put(lower_only(a)), block=2)
+    t = banded((d, 0), (e, 1), (e, -1))
+    return is_orthonormal(q) and is_near(wide(q) @ t @ adjoint(wide(q)), a, dtype)
+
+
+def bidiagonalizes(place, shape, dtype):
+    a = awkward(random(shape, dtype))
+    d, e, u, vh = mg.bidiagonalize(place.put(a), block=2)
+    b = banded((d, 0), (e, 1 if shape[-2] >= shape[-1] else -1))
+    unitary = is_orthonormal(u) and is_orthonormal(adjoint(mg.to_numpy(vh)))
+    return unitary and is_near(wide(u) @ b @ wide(vh), a, dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (150, 150), (4, 9, 9), (40, 7, 7), (9, 1, 1)])
+def test_tridiagonalize(here, dtype, shape):
+    assert tridiagonalizes(here, shape, dtype)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (5, 1), (2, 2), (150, 140), (30, 45), (4, 9, 9), (40, 7, 5), (40, 5, 7)]
+)
+def test_bidiagonalize(here, dtype, shape):
+    assert bidiagonalizes(here, shape, dtype)
+
+
+@pytest.mark.parametrize("shape", [(30, 30), (4, 3, 5, 5), (0, 0), (0, 3, 3), (2, 0, 0)])
+def test_in_chunks_and_empty(place, shape):
+    assert tridiagonalizes(place, shape, np.complex128)
+    assert bidiagonalizes(place, shape, np.complex128)
+
+
+@pytest.mark.parametrize("reduce", [mg.tridiagonalize, mg.bidiagonalize])
+def test_a_matrix_too_large_for_a_device_is_refused(here, reduce):
+    with pytest.raises(mg.OutOfMemoryError) as caught:
+        reduce(here.xp.broadcast_to(here.xp.ones(1), (10**6, 10**6)))
+    assert caught.value.needed >= 8 * 10**12 > caught.value.free > 0
