@@ -126,6 +126,12 @@ class Backend(Protocol):
         """Add `band` of `a` to `out`, times a real number or a float64 host array of one for each
         column."""
 
+    def rotate_rows(self, a: Array, partners: Array, angles: Array) -> None:
+        """Row i becomes cos(angles[i]) times itself plus sin(angles[i]) times row partners[i].
+
+        Both are on the host. Partners are mutual, and their angles opposite.
+        """
+
     def sizes(self, a: Array) -> Array:
         """On the host, (3, columns): each column's sum of moduli, sum of squares, and largest."""
 

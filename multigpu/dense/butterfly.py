@@ -17,8 +17,6 @@ from multigpu.dense.combination import Term, combine
 from multigpu.dense.setting import Setting
 from multigpu.runtime.regions import Region
 
-_ENTRIES_AT_ONCE = 2**26
-
 
 class Butterfly(NamedTuple):
     n: int
@@ -38,21 +36,11 @@ class Butterfly(NamedTuple):
         )
 
     def _mix(self, undo: bool, backend: Backend, region: Region, out: Array) -> None:
-        real, step = np.finfo(out.dtype).dtype, max(1, _ENTRIES_AT_ONCE // self.n)
         for level in range(self.levels)[:: -1 if undo else 1]:
-            partner, cosine, sine = self._rotations(level)
-            partner = backend.asarray(partner)
-            cosine, sine = (
-                backend.asarray(x.astype(real)) for x in (cosine, -sine if undo else sine)
-            )
-            for rows in (out.T[start : start + step] for start in range(0, out.shape[1], step)):
-                others = rows.take(partner, axis=1)
-                others *= sine
-                rows *= cosine
-                rows += others
+            partner, angles = self._rotations(level)
+            backend.rotate_rows(out, partner, -angles if undo else angles)
 
-    def _rotations(self, level: int) -> tuple[Array, Array, Array]:
-        """Row i becomes cosine[i] times itself plus sine[i] times row partner[i]."""
+    def _rotations(self, level: int) -> tuple[Array, Array]:
         partner, angles = np.arange(self.n), np.zeros(self.n)
         drawn = np.random.default_rng([self.seed, level]).uniform(np.pi / 8, 3 * np.pi / 8, self.n)
         for start, stop in pairwise(np.arange(2**level + 1) * self.n >> level):
@@ -61,4 +49,4 @@ class Butterfly(NamedTuple):
             partner[first] += stop - half - start
             partner[second] -= stop - half - start
             angles[first], angles[second] = drawn[first], -drawn[first]
-        return partner, np.cos(angles), np.sin(angles)
+        return partner, angles

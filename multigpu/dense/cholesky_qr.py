@@ -2,7 +2,7 @@
 
 With R from the Cholesky factor of A^H A, the columns of A R^-1 are orthogonal to within
 cond(A)^2 epsilon. If they are roughly so, doing it again makes them so to rounding error (Yamamoto
-and others, Electron. Trans. Numer. Anal. 44, 2015). Any other matrix takes Householder's method.
+and others, Electron. Trans. Numer. Anal. 44, 2015).
 """
 
 from __future__ import annotations
@@ -14,31 +14,29 @@ import numpy as np
 from multigpu.backend.protocol import LOWER, Array, Backend
 from multigpu.backend.select import to_host
 from multigpu.dense.columns import conjugated, copied
-from multigpu.dense.householder import thin_qr
 
 _ROUGHLY = 0.25
 _MOST_AMPLIFICATION = 16
 """Multiplying by R^-1 is several times faster than solving, and amplifies errors by |R^-1| |R|."""
 
 
-def tall_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
-    """Q and R. `a` may be overwritten."""
+def cholesky_qr(backend: Backend, a: Array, *, overwrite: bool) -> tuple[Array, Array] | None:
+    """Q and R, or None if `a` is too ill-conditioned. It is then unchanged."""
+    n = a.shape[1]
     with np.errstate(all="ignore"):
-        first = _orthogonalized(backend, a, _gram(backend, a))
-        if first:
-            q, r = first
-            gram = _gram(backend, q)
-            distance = math.sqrt(
-                backend.sizes(gram - backend.xp.eye(len(r), dtype=r.dtype))[1].sum()
-            )
-            if distance <= len(r) * np.finfo(a.dtype).eps:
-                return q, r
-            if distance <= _ROUGHLY and (second := _orthogonalized(backend, q, gram, out=a)):
-                total = backend.empty(len(r), len(r), r.dtype)
-                backend.multiply(second[1], r, out=total)
-                return second[0], total
-            del first, q
-    return thin_qr(backend, a)
+        if not (first := _orthogonalized(backend, a, _gram(backend, a))):
+            return None
+        q, r = first
+        gram = _gram(backend, q)
+        distance = math.sqrt(backend.sizes(gram.T - backend.xp.eye(n, dtype=r.dtype))[1].sum())
+        if distance <= 8 * n**0.5 * np.finfo(a.dtype).eps:
+            return q, r
+        if not distance <= _ROUGHLY:
+            return None
+        if not (second := _orthogonalized(backend, q, gram, out=a if overwrite else None)):
+            return None
+    backend.multiply(second[1], r, out=gram)
+    return second[0], gram
 
 
 def _gram(backend: Backend, a: Array) -> Array:

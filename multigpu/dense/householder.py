@@ -1,6 +1,7 @@
 """QR by blocks of Householder reflections, each in the compact WY form I - V T V^H.
 
-A factored column holds R and V as LAPACK leaves them. Its `extra` is V's top square beside T.
+A factored column holds R, and under its diagonal block the rest of V. Its `extra` is V's top
+square beside T.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from multigpu.backend.protocol import (
     Backend,
     Trans,
 )
+from multigpu.dense.cholesky_qr import cholesky_qr
 from multigpu.dense.columns import Column, copied
 from multigpu.dense.extraction import Triangle
 from multigpu.dense.schedule import Method
@@ -24,8 +26,52 @@ from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import Sweep
 from multigpu.runtime.layout import Layout
 
+BY_PRODUCTS_FROM = {"cuda": 256}
+"""From this width a tall panel is quicker by `cholesky_qr`, which also shares the device with the
+updates. cuSOLVER takes some 25 microseconds for each column, and the whole device."""
+_LARGEST_T = 4
+
 
 def factor_panel(backend: Backend, column: Column) -> None:
+    height, width = column.rows(column.start).shape
+    worth_trying = height >= 3 * width >= 3 * BY_PRODUCTS_FROM.get(backend.name, height)
+    if not (worth_trying and _by_products(backend, column)):
+        _by_columns(backend, column)
+
+
+def _by_products(backend: Backend, column: Column) -> bool:
+    """The one block reflection that takes a diagonal of signs S to the panel's Q, if that is safe.
+
+    It has V = Q - S and T = (I - Q[top]^H S)^-1, and is unitary to within |T|^2 epsilon (Sun and
+    Bischof, SIAM J. Matrix Anal. Appl. 16, 1995).
+    """
+    if not (factors := cholesky_qr(backend, column.rows(column.start), overwrite=False)):
+        return False
+    (q, r), xp = factors, backend.xp
+    width, index = len(r), xp.arange(len(r))
+    extra, gram = backend.empty(width, 2 * width, r.dtype), backend.empty(width, width, r.dtype)
+    top, t = extra[:, :width], extra[:, width:]
+    signs = xp.where(q.diagonal().real > 0, -1, 1).astype(r.dtype)
+    backend.copy(q[:width], out=top)
+    top[index, index] -= signs
+    # T = -S V[top]^-H = -S (V[top] V[top]^H)^-1 V[top]
+    backend.multiply(top, top, trans_b="C", out=gram)
+    backend.copy(gram, out=t)
+    t[index, index] -= _LARGEST_T**-2
+    if backend.potrf(t) is not None or backend.potrf(gram) is not None:
+        return False
+    backend.copy(top, out=t)
+    backend.trsm(gram, t, lower=True)
+    backend.trsm(gram, t, lower=True, trans="C")
+    t.T[...] *= -signs
+    r.T[...] *= signs
+    backend.copy(r, out=column.diagonal)
+    backend.copy(q[width:], out=column.below)
+    column.extra = extra
+    return True
+
+
+def _by_columns(backend: Backend, column: Column) -> None:
     tau = backend.geqrf(column.rows(column.start))
     width = len(tau)
     column.extra = backend.empty(width, 2 * width, tau.dtype)
@@ -93,8 +139,10 @@ class Reflection(Sweep):
 
 def thin_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
     """Q and R of a tall matrix on one device, which is overwritten."""
+    if factors := cholesky_qr(backend, a, overwrite=True):
+        return factors
     (m, n), column = a.shape, Column(0, 0, a)
-    factor_panel(backend, column)
+    _by_columns(backend, column)
     q, index = backend.xp.zeros((m, n), a.dtype, order="F"), backend.xp.arange(n)
     q[index, index] = 1
     reflect(backend, column, "N", q[:n], q[n:])

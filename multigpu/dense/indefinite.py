@@ -1,8 +1,10 @@
 """A factorization of a symmetric or Hermitian matrix that need not be definite.
 
 Symmetric pivoting would move rows and columns between all workers at every step. Instead the matrix
-is mixed by a `Butterfly`, factored by `block_ldl`, and kept, to refine solutions with. Probes must
-show that the factor can be trusted; otherwise LU gives solutions, and eigenvalues the inertia.
+is mixed by a `Butterfly`, factored by `block_ldl`, and kept. Entries may then grow, so nothing is
+taken from the factor unchecked. Solutions are refined against the kept matrix. Probes must show
+that no eigenvalue can have changed its sign, and for the determinant that there was little growth.
+Otherwise pivoted LU gives solutions and the determinant, and the eigenvalues give the inertia.
 """
 
 from __future__ import annotations
@@ -48,6 +50,7 @@ class Indefinite:
         self._a: Scaled | None = None
         self._quick: Stored | None = None
         self._lu: Stored | None = None
+        self._backward_error: float | None = None
         on.run("ldl", partial(self._factor, a))
 
     @property
@@ -73,33 +76,33 @@ class Indefinite:
             except np.linalg.LinAlgError:  # a block is singular, or nearly so
                 self._quick = None
             del mixed
-        if not (self._quick and self._is_trusted(a)):
-            self._fall_back()
+        if not self._quick:
+            self._pivoted()
 
-    def _is_trusted(self, a: Scaled) -> bool:
-        """Whether the factored matrix is so near `a` as to have its determinant and inertia."""
-        on, n, norm = self._on, self.shape[0], a.sizes.one_norm
-        z = np.random.default_rng(0).standard_normal((n, _PROBES)) / math.sqrt(_PROBES)
-        x = self._solve_once(on, z)
-        # For the factored F = A + E, these estimate the norms of F^-1 and of E F^-1.
-        inverse = measure(on, x).frobenius
-        drift = measure(
-            on, combine(on, x.shape, Term(z), Term(product(on, a.array, x), -1))
-        ).frobenius
-        small_growth = drift <= 10 * n * np.finfo(on.dtype).eps * norm * inverse
-        # No eigenvalue counts as zero, and none crosses zero on the way from F to A.
-        return bool(
-            small_growth and _MARGIN * (drift + inverse * norm * zero_threshold(n, on.dtype)) < 1
-        )
+    def _trusted(self) -> Stored | None:
+        """The quick factor, unless probes at its first use show that it may be too far off."""
+        a, on, n = unless_closed(self._a), self._on, self.shape[0]
+        if self._quick and self._backward_error is None:
+            z = np.random.default_rng(0).standard_normal((n, _PROBES)) / math.sqrt(_PROBES)
+            x = self._solve_once(on, z)
+            residual = combine(on, x.shape, Term(z), Term(product(on, a.array, x), -1))
+            # For the factored F = A + E, these estimate the norms of A times F^-1, and of E F^-1.
+            condition = a.sizes.one_norm * measure(on, x).frobenius
+            drift = measure(on, residual).frobenius
+            # No eigenvalue counts as zero, and none crosses zero on the way from F to A.
+            if _MARGIN * (drift + condition * zero_threshold(n, on.dtype)) < 1:
+                self._backward_error = drift / condition
+            else:
+                self._quick.close()
+                self._quick = None
+        return self._quick
 
-    def _fall_back(self) -> Stored:
-        """Pivoted LU, of the matrix as it was given."""
+    def _pivoted(self) -> Stored:
+        """LU of the matrix as it was given."""
         if self._lu is None:
             a, scale, _ = unless_closed(self._a)
             a = a if scale == 1 else combine(self._on, a.shape, Term(a, 1 / scale))
-            if self._quick:
-                self._quick.close()
-            self._quick, self._lu = None, Stored.factor(self._on, PIVOTED_LU, a)
+            self._lu = Stored.factor(self._on, PIVOTED_LU, a)
         return self._lu
 
     def _solve_once(self, on: Setting, b: Array) -> Array:
@@ -112,29 +115,31 @@ class Indefinite:
 
     def _solve(self, b: Array) -> Array:
         a = unless_closed(self._a)
-        if self._quick:
+        if self._trusted():
             on = self._on._replace(
                 site=site_of(b, factor=self._on.site), dtype=common_dtype(self, b)
             )
             if (x := refine(on, a, b, partial(self._solve_once, on))) is not None:
                 return x
-        return self._fall_back().solve(b, lu_sweeps())
+        return self._pivoted().solve(b, lu_sweeps())
 
     def inverse(self) -> Array:
-        if self._quick:
-            return self._solve(combine(self._on, self.shape, diagonal=1))
-        return unless_closed(self._lu).inverse(lu_sweeps())
+        return self._pivoted().inverse(lu_sweeps())  # cheaper than refining n solutions
 
     def slogdet(self) -> tuple[np.inexact[Any], np.floating[Any]]:
-        sign, log = unless_closed(self._quick or self._lu).summary().slogdet()
-        if self._quick:
-            log = type(log)(log - self.shape[0] * math.log(unless_closed(self._a).scale))
+        quick, n = self._trusted(), self.shape[0]
+        as_good_as_lu = math.sqrt(n) * np.finfo(self.dtype).eps
+        if quick and (self._backward_error or 0) <= as_good_as_lu:
+            sign, log = quick.summary().slogdet()
+            log = type(log)(log - n * math.log(unless_closed(self._a).scale))
+        else:
+            sign, log = self._pivoted().summary().slogdet()
         return type(sign)(np.sign(sign.real)) if self._mirror == "C" else sign, log
 
     def inertia(self) -> tuple[int, int, int]:
         a, n = unless_closed(self._a), self.shape[0]
-        if self._quick:
-            negative = block_ldl.negative_eigenvalues(self._quick)
+        if quick := self._trusted():
+            negative = block_ldl.negative_eigenvalues(quick)
             return n - negative, negative, 0
         values = to_numpy(diagonalize(self._on, a.array, vectors=False)[0])
         limit = zero_threshold(n, self.dtype) * abs(values).max(initial=0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend
 from multigpu.dense.cholesky import CHOLESKY
-from multigpu.dense.columns import Column
+from multigpu.dense.columns import Column, conjugated
 from multigpu.dense.lu import PIVOTED_LU
 from multigpu.dense.measures import Mirror, read
 from multigpu.dense.refinement import refine
@@ -36,9 +36,11 @@ def _rough(method: Method) -> Method:
 
 
 def _apply_cholesky_panel(backend: Backend, panel: Column, column: Column) -> None:
-    # A[j:, j] -= L[j:, k] L[j, k]^H, as one product: cuBLAS has no TF32 for Hermitian updates
-    top = panel.rows(column.start, column.stop)
-    backend.gemm(panel.rows(column.start), top, trans_b="C", out=column.rows(column.start))
+    # A[j:, j] -= L[j:, k] L[j, k]^H, as one product, for cuBLAS has no TF32 for Hermitian updates;
+    # and from a transposed copy, since TF32 is fastest where the sum runs along memory.
+    adjoint = conjugated(backend, panel.rows(column.start).T)
+    top = adjoint[:, : column.stop - column.start]
+    backend.gemm(adjoint, top, trans_a="C", out=column.rows(column.start))
 
 
 def pays(on: Setting, b: Array) -> bool:

@@ -17,6 +17,7 @@ from multigpu.backend.protocol import LOWER, Array
 from multigpu.dense.cholesky import CHOLESKY
 from multigpu.dense.combination import Term, combine, part_of
 from multigpu.dense.householder import Reflections
+from multigpu.dense.measures import measure
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.dense.stored import Stored
@@ -37,6 +38,19 @@ def weights(eps: float) -> Iterator[tuple[float, float, float]]:
         c = a + b - 1
         yield a, b, c
         low *= (a + b * low**2) / (1 + c * low**2)
+
+
+def rounding_error(on: Setting, a: Array, frobenius: float) -> float:
+    """The most, in Frobenius's norm, that a decomposition built on this iteration may be off.
+
+    A stable one leaves about 8 epsilon times that norm of `a`, or for graded singular values
+    n/3 epsilon times the largest. A step of the power method estimates that from below.
+    """
+    image = product(on, a, np.random.default_rng(0).standard_normal((len(a), 2)).astype(on.dtype))
+    largest = measure(on, product(on, a, image, ("C", "N"))).frobenius / (
+        measure(on, image).frobenius or 1
+    )
+    return float(np.finfo(on.dtype).eps) * (40 * frobenius + 4 * len(a) * largest)
 
 
 def unitary_factor(on: Setting, matrix: Array, bound: float) -> Array:

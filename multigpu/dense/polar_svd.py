@@ -12,7 +12,7 @@ from multigpu.dense.combination import Term, combine
 from multigpu.dense.eigh import diagonalize
 from multigpu.dense.householder import Reflections
 from multigpu.dense.measures import measure, read
-from multigpu.dense.polar import unitary_factor
+from multigpu.dense.polar import rounding_error, unitary_factor
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.errors import not_converged
@@ -29,12 +29,13 @@ def by_polar(on: Setting, given: Array, *, vectors: bool) -> tuple[Array, Array,
         u, vh = (combine(on, a.shape, diagonal=1) if vectors else None for _ in range(2))
         return u, np.zeros(n), vh
 
+    tolerance = rounding_error(on, a, norm)
     for attempt in range(_ATTEMPTS):
         w = _unitary_factor(on, a, norm, attempt)
         h = product(on, w, a, ("C", "N"))
         h = combine(on, a.shape, Term(h, 0.5), Term(h, 0.5, trans="C"))
         residual = measure(on, combine(on, a.shape, Term(a), Term(product(on, w, h), -1)))
-        if residual.frobenius <= (16 + 4 * n**0.5) * np.finfo(on.dtype).eps * norm:
+        if residual.frobenius <= tolerance:
             break
     else:
         raise not_converged("the polar decomposition")

@@ -15,6 +15,7 @@ from multigpu.dense.bisection import bisect
 from multigpu.dense.chunk import Chunk
 from multigpu.dense.combination import Term, combine
 from multigpu.dense.measures import measure
+from multigpu.dense.polar import rounding_error
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Outcome, take
@@ -53,7 +54,7 @@ def divide_and_conquer(on: Setting, a: Array, norm: float, *, vectors: bool) -> 
     """Ascending eigenvalues on the host, and the `vectors`. `norm` is Frobenius's."""
     n, eps = len(a), float(np.finfo(on.dtype).eps)
     largest = max(1, min(largest_on_one_device(on, WORKSPACE + 1), int(_LARGEST_SHARE * n)))
-    pending, parts = [_Part(a, 0)], []
+    pending, parts, tolerance = [_Part(a, 0)], [], rounding_error(on, a, norm)
     del a
     while pending:
         part = pending.pop()
@@ -65,9 +66,7 @@ def divide_and_conquer(on: Setting, a: Array, norm: float, *, vectors: bool) -> 
         if rest.frobenius <= 2 * eps * norm:
             parts.append(part._replace(matrix=None, diagonal=diagonal))
             continue
-        for half in reversed(
-            bisect(on, part.matrix, diagonal, rest, (16 + 4 * n**0.5) * eps * norm)
-        ):
+        for half in reversed(bisect(on, part.matrix, diagonal, rest, tolerance)):
             basis = half.basis if part.basis is None else product(on, part.basis, half.basis)
             pending.append(_Part(half.matrix, part.shift + half.shift, basis if vectors else None))
 

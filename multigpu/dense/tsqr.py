@@ -10,8 +10,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from multigpu.backend.protocol import UPPER, WHOLE, Array, Backend
-from multigpu.dense.cholesky_qr import tall_qr
 from multigpu.dense.factor import unless_closed
+from multigpu.dense.householder import thin_qr
 from multigpu.dense.loading import Reading
 from multigpu.dense.operand import View, multiply
 from multigpu.dense.setting import LOPSIDED, Setting
@@ -144,7 +144,7 @@ def _factor_level(on: Setting, a: Array, name: str, least: int) -> tuple[_Level,
 
 
 def _leaf(backend: Backend, reading: Reading, region: Region, parcels: list[Pieces]) -> Outcome:
-    return Outcome(list(tall_qr(backend, reading.column(backend, region, parcels).data)), None)
+    return Outcome(list(thin_qr(backend, reading.column(backend, region, parcels).data)), None)
 
 
 def _times_level(on: Setting, level: _Level, c: Array, name: str, *, adjoint: bool) -> Array:

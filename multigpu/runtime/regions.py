@@ -127,5 +127,7 @@ def assemble(
     order = "F" if pieces and is_column_major(pieces[0][1]) else "C"
     chunk = backend.xp.empty(shape, dtype, order)
     for where, piece in pieces:
-        chunk[where] = backend.asarray(piece.astype(dtype, copy=False))
+        target, values = chunk[(*where, ...)], backend.asarray(piece.astype(dtype, copy=False))
+        # CuPy's threads run along the last axis.
+        backend.xp.copyto(*((target.T, values.T) if order == "F" else (target, values)))
     return chunk

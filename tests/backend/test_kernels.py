@@ -60,6 +60,13 @@ def test_one_matrix(put, monkeypatch, dtype, axis):
     assert relative_error(x, mg.solve_tridiagonal(1, 4, 1, b, axis=axis)) < 10 * eps(dtype)
 
 
+def test_sums_sizes_and_rotations(put, dtype):
+    a = (definite(141, dtype) * 1e6).astype(dtype)
+    assert relative_error(mg.LDL(put(a), block=50).solve(a[:, :35]), np.eye(141, 35)) < 20 * eps(
+        dtype
+    )
+
+
 def test_copies_and_swaps(put, dtype):
     a = definite(70, dtype)[::-1].copy()
     f = mg.LU(put(a), block=33)

@@ -69,7 +69,7 @@ def test_structured_matrices(here, name, block):
 
 @pytest.mark.parametrize("name", ["bcsstk03", "tumorAntiAngiogenesis_2"])
 def test_public_matrices(here, public_matrix, name):
-    a = scipy.io.mmread(public_matrix(name)).toarray()
+    a = scipy.io.mmread(public_matrix(name), spmatrix=False).toarray()
     check(a, *mg.eigh(here.put(a), block=64))
 
 

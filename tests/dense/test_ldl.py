@@ -19,7 +19,7 @@ from tests.support import (
 
 def is_quick(f):
     """Whether the factor is L D L^H, rather than the fallback."""
-    return f._stored._quick is not None
+    return f._stored._trusted() is not None
 
 
 def check(f, a, b):
@@ -96,21 +96,23 @@ def test_a_singular_matrix_is_accepted_until_it_is_solved_with(here, block):
     assert mg.LDL(here.put(np.zeros((0, 0))), block=block).inertia == (0, 0, 0)
 
 
-def test_growth_that_refinement_would_hide_is_not_trusted(here, monkeypatch):
+@pytest.mark.parametrize(("leading", "quick"), [(1e-8, True), (1e-17, False)])
+def test_growth_spoils_neither_determinant_nor_inertia(here, monkeypatch, leading, quick):
     monkeypatch.setattr(indefinite, "_LEVELS", 0)
-    a = indefinite_matrix(16, float)
-    a[:8, :8] *= 1e-8
+    a = indefinite_matrix(17, float)
+    a[:8, :8] *= leading
     f = mg.LDL(here.put(a), block=8)
-    assert not is_quick(f)
-    check(f, a, random(16))
+    check(f, a, random(17))
+    assert f.inertia[1] == (np.linalg.eigvalsh(a) < 0).sum()
+    assert is_quick(f) == quick
 
 
 def test_a_refinement_that_stalls_falls_back(here, monkeypatch):
     a = indefinite_matrix(20, float)
     f = mg.LDL(here.put(a), block=8)
+    assert is_quick(f)
     monkeypatch.setattr(block_ldl, "sweeps", lambda mirror: [])
     check(f, a, random(20))
-    assert not is_quick(f)
 
 
 def test_a_numpy_factor_follows_its_right_hand_sides(place):
@@ -122,7 +124,7 @@ def test_a_numpy_factor_follows_its_right_hand_sides(place):
 
 @pytest.mark.parametrize("block", [None, 64])
 def test_an_optimal_control_problem(place, public_matrix, block):
-    a = scipy.io.mmread(public_matrix("tumorAntiAngiogenesis_2")).toarray()
+    a = scipy.io.mmread(public_matrix("tumorAntiAngiogenesis_2"), spmatrix=False).toarray()
     f, b = mg.LDL(place.put(a), block=block), random(305)
     assert f.inertia == (183, 122, 0)
     assert backward_error(a, f.solve(b), b) < 305 * eps(float)

@@ -43,7 +43,7 @@ def test_a_dependent_column_gives_the_shortest_solution(place):
 
 @pytest.mark.parametrize("block", [None, 256])
 def test_a_surveying_problem(place, public_matrix, block):
-    a = scipy.io.mmread(public_matrix("well1850")).toarray()
+    a = scipy.io.mmread(public_matrix("well1850"), spmatrix=False).toarray()
     b = np.ravel(scipy.io.mmread(public_matrix("well1850_rhs1")))
     x, residuals, rank, _ = mg.lstsq(place.put(a), b, block=block)
     assert rank == 712

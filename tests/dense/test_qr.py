@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import multigpu as mg
+from multigpu.dense import householder
 from tests.support import (
     SPECTRA,
     is_near,
@@ -37,6 +38,23 @@ def test_factors(place, dtype, shape, block, chunks):
 def test_any_condition(here, dtype, spectrum, shape, block):
     a = with_singular_values(shape, spectra(shape[1], dtype)[spectrum], dtype)
     check(a, *mg.qr(here.put(a), block=block))
+
+
+@pytest.mark.parametrize("kind", ["random", "graded", "rotation", "triangular"])
+def test_panels_by_products_or_else_by_columns(here, monkeypatch, dtype, kind):
+    monkeypatch.setattr(householder, "BY_PRODUCTS_FROM", {"cpu": 1, "cuda": 1})
+    taken, by_products = [], householder._by_products
+    monkeypatch.setattr(
+        householder, "_by_products", lambda *args: taken.append(by_products(*args)) or taken[-1]
+    )
+    a = {
+        "random": random((200, 40), dtype),
+        "graded": with_singular_values((200, 16), spectra(16, dtype)["graded"], dtype),
+        "rotation": np.roll(np.eye(200, 16), 1, axis=1),
+        "triangular": np.triu(random((200, 40), dtype)) - 8 * np.eye(200, 40),
+    }[kind].astype(dtype)
+    check(a, *mg.qr(here.put(a), block=16))
+    assert set(taken) == {kind in ("random", "triangular")}
 
 
 def test_tall_matrices_on_either_side_of_each_method_s_limit(here, dtype):

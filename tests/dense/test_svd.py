@@ -64,7 +64,7 @@ def test_structured_matrices(here, name, block):
 
 @pytest.mark.parametrize("name", ["west0067", "west0479", "ash219"])
 def test_public_matrices(here, public_matrix, name):
-    a = scipy.io.mmread(public_matrix(name)).toarray().astype(float)
+    a = scipy.io.mmread(public_matrix(name), spmatrix=False).toarray().astype(float)
     check(a, *mg.svd(here.put(a), block=128))
 
 

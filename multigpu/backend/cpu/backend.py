@@ -33,6 +33,7 @@ class CpuBackend:
     copy = staticmethod(matrices.copy)
     load = staticmethod(matrices.load)
     add = staticmethod(matrices.add)
+    rotate_rows = staticmethod(matrices.rotate_rows)
     sizes = staticmethod(matrices.sizes)
     gemm = staticmethod(blas.gemm)
     multiply = staticmethod(blas.multiply)

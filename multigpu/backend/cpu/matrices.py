@@ -46,6 +46,13 @@ def add(a: Array, *, out: Array, scale: Any, band: Band, conjugate: bool) -> Non
             out[:, these] += (block.conj() if conjugate else block) * factor
 
 
+def rotate_rows(a: Array, partners: Array, angles: Array) -> None:
+    cosine, sine = np.cos(angles)[:, None], np.sin(angles)[:, None]
+    for start in range(0, a.shape[1], _COLUMNS_AT_ONCE):
+        block = a[:, start : start + _COLUMNS_AT_ONCE]
+        block[...] = cosine * block + sine * block[partners]
+
+
 def sizes(a: Array) -> Array:
     out = np.empty((3, a.shape[1]))
     for start in range(0, a.shape[1], _COLUMNS_AT_ONCE):

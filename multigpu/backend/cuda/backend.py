@@ -49,6 +49,7 @@ class CudaBackend:
     copy = staticmethod(matrices.copy)
     load = staticmethod(matrices.load)
     add = staticmethod(matrices.add)
+    rotate_rows = staticmethod(matrices.rotate_rows)
     sizes = staticmethod(matrices.sizes)
     swap_rows = staticmethod(lapack.swap_rows)
     pivots = staticmethod(lapack.pivots)

@@ -8,6 +8,7 @@ from nvmath.bindings import cusolverDn
 
 from multigpu.backend.cuda import lapack
 from multigpu.backend.cuda.blas import LOWER
+from multigpu.backend.cuda.ordering import put_in_order
 from multigpu.backend.protocol import Array
 from multigpu.errors import not_converged
 
@@ -40,4 +41,5 @@ def eigh(handle: int, a: Array, vectors: bool) -> Array:
         failed = bool(info.any())
     if failed:
         raise not_converged("cuSOLVER's eigensolver")
+    put_in_order(values, *[a] * vectors, descending=False)
     return values

@@ -11,7 +11,7 @@ import numpy as np
 
 from multigpu.backend.cuda import programs, staging
 from multigpu.backend.cuda.compiler import kernel
-from multigpu.backend.protocol import WHOLE, Array, Band, DType
+from multigpu.backend.protocol import WHOLE, Array, Band, DType, is_column_major
 
 _ALIGNMENT = 16
 """Columns start on a multiple of this many entries, which cuBLAS's fastest kernels need."""
@@ -33,7 +33,8 @@ def leading_dimension(a: Array) -> int:
 def _over(name: str, a: Array, dtype: DType, band: Band, *arguments: object) -> None:
     """Launch a kernel whose first argument is `a` as a `Source`."""
     rows, columns = a.shape
-    a = a if a.dtype == dtype else a.astype(dtype)
+    if a.dtype != dtype:  # CuPy's threads run along the last axis
+        a = a.T.astype(dtype).T if is_column_major(a) else a.astype(dtype)
     strides = (stride // a.itemsize for stride in a.strides)
     source = np.frombuffer(struct.pack("Q6q", a.data.ptr, *strides, rows, columns, *band), "V56")
     blocks = -(-rows // 128) * -(-columns // 32)
@@ -50,6 +51,14 @@ def add(a: Array, *, out: Array, scale: Any, band: Band, conjugate: bool) -> Non
     if a.size:
         scales = (np.float64(1), cupy.asarray(scale)) if np.ndim(scale) else (np.float64(scale), 0)
         _over("add_band", a, out.dtype, band, out, leading_dimension(out), *scales, int(conjugate))
+
+
+def rotate_rows(a: Array, partners: Array, angles: Array) -> None:
+    if a.size:
+        tables = map(cupy.asarray, (partners.astype(np.int64), np.cos(angles), np.sin(angles)))
+        blocks = -(-len(a) // 256) * -(-a.shape[1] // 8)
+        rotate = kernel(programs.matrices(a.dtype), "rotate_rows")
+        rotate((blocks,), (256,), (a, leading_dimension(a), *a.shape, *tables))
 
 
 def sizes(a: Array) -> Array:

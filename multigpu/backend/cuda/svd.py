@@ -9,6 +9,7 @@ import numpy as np
 from nvmath.bindings import cusolverDn
 
 from multigpu.backend.cuda import blas, lapack
+from multigpu.backend.cuda.ordering import put_in_order
 from multigpu.backend.protocol import Array, Svd
 from multigpu.errors import not_converged
 
@@ -33,6 +34,7 @@ def svd(handle: int, a: Array, vectors: bool) -> Svd:
         while left:
             i = left.pop()
             _qr_iteration(handle, a[i], u[i], s[i], vh[i], vectors)
+    put_in_order(s, *[u, vh.swapaxes(1, 2)] * vectors, descending=True)
     return Svd(u, s, vh, left) if vectors else Svd(None, s, None, left)
 
 

@@ -1,4 +1,4 @@
-// Copying, adding and measuring matrices. Each takes one coalesced pass, from either order.
+// Copying, adding, measuring and mixing matrices, each in one coalesced pass.
 #include "scalar.cuh"
 
 constexpr int TILE = 32, TILES_PER_BLOCK = 4, WARPS = 8, PER_WARP = TILE / WARPS;
@@ -86,5 +86,20 @@ extern "C" __global__ void __launch_bounds__(TILE* WARPS)
     Index* const bits = reinterpret_cast<Index*>(out + 2 * source.columns);
     if (threadIdx.x == 0 && most > 0)
       atomicMax(bits + source.column(k), __double_as_longlong(most));
+  }
+}
+
+// Of a column-major matrix. The upper row of each pair has a thread for every 8 columns.
+extern "C" __global__ void rotate_rows(Scalar* a, Index leading, Index rows, Index columns,
+                                       const Index* partners, const double* cosines,
+                                       const double* sines) {
+  const unsigned down = (rows + blockDim.x - 1) / blockDim.x;
+  const Index i = Index(blockIdx.x % down) * blockDim.x + threadIdx.x, left = blockIdx.x / down * 8;
+  if (i >= rows || partners[i] <= i) return;
+  const Real cosine = cosines[i], sine = sines[i];
+  for (Index j = left; j < min(left + 8, columns); ++j) {
+    Scalar &upper = a[i + j * leading], &lower = a[partners[i] + j * leading];
+    const Scalar x = upper, y = lower;
+    upper = x * cosine + y * sine, lower = y * cosine - x * sine;
   }
 }
