@@ -8,7 +8,15 @@ from typing import Any
 
 import multigpu as mg
 from benchmarks import matrices
-from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle, workers_on_one_gpu
+from benchmarks.harness import (
+    Timing,
+    free_gpu_memory,
+    measure,
+    peak_bytes,
+    row,
+    settle,
+    workers_on_one_gpu,
+)
 from multigpu.backend.select import cuda_backend
 from multigpu.runtime.layout import Layout
 
@@ -63,17 +71,12 @@ def in_process() -> Iterator[dict]:
             free_gpu_memory()
 
 
-def _peak_bytes(reset: bool) -> int:
-    statistics = cuda_backend().pool.statistics
-    return statistics.push_counters().peak_bytes if reset else statistics.pop_counters().peak_bytes
-
-
 def _spare_panels(cluster: mg.Cluster, name: str, a: Any) -> float:
     """The most that any worker allocated beyond its columns of the factor, in panels."""
     time.sleep(0.2)
-    cluster.client.run(_peak_bytes, True)
+    cluster.client.run(peak_bytes, True)
     with FACTORS[name](a):
-        peaks = cluster.client.run(_peak_bytes, False)
+        peaks = cluster.client.run(peak_bytes, False)
     n = len(a)
     layout = Layout.choose((n, n), "cuda", sorted(peaks))
     heights = [n - start * (name == "Cholesky") for start in layout.edges]

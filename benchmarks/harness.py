@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import multigpu as mg
+from multigpu.backend.select import cuda_backend
 
 RESULTS = Path(__file__).parent / "results"
 WARM_UP_SECONDS = 0.1
@@ -73,6 +74,12 @@ def settle() -> None:
 
 def workers_on_one_gpu(count: int, **options: Any) -> Any:
     return mg.start(count, backend="cuda", CUDA_VISIBLE_DEVICES="0", **options)
+
+
+def peak_bytes(reset: bool) -> int:
+    """On a worker: the most that it has allocated since the call that had `reset`."""
+    counter = cuda_backend().pool.statistics
+    return counter.push_counters().peak_bytes if reset else counter.pop_counters().peak_bytes
 
 
 def row(work: str, ours: Timing, peer: str | None, theirs: Timing | None, **more: Any) -> dict:

@@ -28,7 +28,10 @@ def _geqrf(a: Any) -> Timing:
     import torch
 
     def error(f: Any) -> float:
-        y = torch.ormqr(*f, torch.as_tensor(B).cuda()[:, None], transpose=True)
+        y = torch.as_tensor(B).cuda()[:, None]
+        for k in range(0, N, 4096):  # ormqr refuses the whole matrix
+            these = slice(k, k + 4096)
+            y[k:] = torch.ormqr(f[0][k:, these], f[1][these], y[k:], transpose=True)
         return SQUARE.backward_error(torch.linalg.solve_triangular(f[0], y, upper=True))
 
     return measure(lambda: torch.geqrf(torch.from_dlpack(a)), error, repeats=3)

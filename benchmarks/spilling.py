@@ -5,28 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import multigpu as mg
-from benchmarks.harness import Timing, measure, row, settle, workers_on_one_gpu
+from benchmarks.harness import Timing, measure, peak_bytes, row, settle, workers_on_one_gpu
 from benchmarks.matrices import definite, right_hand_side
 
 N = 16384
 
 
-def _timings(limit: int | str) -> dict[str, Timing]:
+def _timings(limit: int | str) -> Iterator[tuple[str, Timing, int]]:
+    """With the most device memory in use, the input's included."""
     matrix, b = definite(N), right_hand_side(N)
-    with workers_on_one_gpu(1, device_memory_limit=limit):
+    with workers_on_one_gpu(1, device_memory_limit=limit) as cluster:
         a = matrix.on_workers()
-        return {
-            factor.__name__: measure(
+        for factor in (mg.Cholesky, mg.LU, mg.QR):
+            factor(definite(N // 4).on_workers(), block=N // 8).close()
+            settle()
+            held = cluster.snapshot()["workers"][0]["memory"]["used"]
+            cluster.client.run(peak_bytes, True)
+            timing = measure(
                 lambda factor=factor: factor(a),
                 lambda f: matrix.backward_error(f.solve(b)),
                 repeats=1,
-                before=settle,
+                warmed=True,
             )
-            for factor in (mg.Cholesky, mg.LU, mg.QR)
-        }
+            yield (
+                factor.__name__,
+                timing,
+                held + max(cluster.client.run(peak_bytes, False).values()),
+            )
 
 
 def through_dask() -> Iterator[dict]:
-    roomy, spilling = _timings("auto"), _timings(8 * N * N // 2)
-    for name, timing in spilling.items():
-        yield row(f"{name}, n={N}, limit of 1 GiB", timing, "itself with room", roomy[name])
+    roomy = list(_timings("auto"))
+    for (name, timing, peak), (_, peer, most) in zip(_timings(8 * N * N // 2), roomy, strict=True):
+        note = f"{peak / 2**30:.1f} GiB, against {most / 2**30:.1f}"
+        yield row(f"{name}, n={N}, limit of 1 GiB", timing, "itself with room", peer, note=note)

@@ -59,7 +59,7 @@ def expm(a: Any, *, block: int | None = None) -> Array:
     dtype, block = common_dtype(a), check_block(block)
     if a.ndim == 2 and a.size and (block or is_dask(a)):
         on = Setting.of(a, block=block)
-        if block or a.size * dtype.itemsize * large_expm.WORKSPACE > on.team().capacity:
+        if block or a.size * dtype.itemsize * large_expm.WORKSPACE > on.site.resources()[1]:
             return on.run("expm", lambda: large_expm.large_expm(on.over_all_workers(len(a)), a))
     return map_batch(
         "expm",

@@ -6,7 +6,7 @@ second half. After that, a leading block of B A B^T is seldom singular unless A 
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -37,16 +37,19 @@ class Butterfly(NamedTuple):
 
     def _mix(self, undo: bool, backend: Backend, region: Region, out: Array) -> None:
         for level in range(self.levels)[:: -1 if undo else 1]:
-            partner, angles = self._rotations(level)
+            partner, angles = _rotations(self.n, level, self.seed)
             backend.rotate_rows(out, partner, -angles if undo else angles)
 
-    def _rotations(self, level: int) -> tuple[Array, Array]:
-        partner, angles = np.arange(self.n), np.zeros(self.n)
-        drawn = np.random.default_rng([self.seed, level]).uniform(np.pi / 8, 3 * np.pi / 8, self.n)
-        for start, stop in pairwise(np.arange(2**level + 1) * self.n >> level):
-            half = (stop - start) // 2
-            first, second = slice(start, start + half), slice(stop - half, stop)
-            partner[first] += stop - half - start
-            partner[second] -= stop - half - start
-            angles[first], angles[second] = drawn[first], -drawn[first]
-        return partner, angles
+
+@lru_cache(maxsize=32)
+def _rotations(n: int, level: int, seed: int) -> tuple[Array, Array]:
+    """As `Backend.rotate_rows` takes them."""
+    partner, angles = np.arange(n), np.zeros(n)
+    drawn = np.random.default_rng([seed, level]).uniform(np.pi / 8, 3 * np.pi / 8, n)
+    for start, stop in pairwise(np.arange(2**level + 1) * n >> level):
+        half = (stop - start) // 2
+        first, second = slice(start, start + half), slice(stop - half, stop)
+        partner[first] += stop - half - start
+        partner[second] -= stop - half - start
+        angles[first], angles[second] = drawn[first], -drawn[first]
+    return partner, angles

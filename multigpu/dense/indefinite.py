@@ -32,7 +32,10 @@ from multigpu.runtime.arrays import to_numpy
 from multigpu.runtime.operands import common_dtype
 from multigpu.runtime.site import site_of
 
-_FASTER_THAN_LU_FROM = {"cpu": 4096, "cuda": 16384}
+_QUICK_FROM = {"cpu": 4096, "cuda": 16384}
+"""Below this order, LU is as fast."""
+_SCHEDULER_FACTOR = 4
+"""On a cluster, refining one solution takes as long as is saved up to this multiple of it."""
 _LEVELS = 3
 _PROBES, _MARGIN = 8, 10
 """All the probes miss the worst direction by this factor about once in 10^7 matrices."""
@@ -44,14 +47,14 @@ def zero_threshold(n: int, dtype: np.dtype[Any]) -> float:
 
 
 class Indefinite:
-    def __init__(self, on: Setting, a: Array, mirror: Mirror) -> None:
+    def __init__(self, on: Setting, a: Array, mirror: Mirror, *, one_solve: bool = False) -> None:
         self._on, self._mirror, self.shape, self.dtype = on, mirror, a.shape, on.dtype
         self._mixing = Butterfly(len(a), _LEVELS)
         self._a: Scaled | None = None
         self._quick: Stored | None = None
         self._lu: Stored | None = None
         self._backward_error: float | None = None
-        on.run("ldl", partial(self._factor, a))
+        on.run("ldl", partial(self._factor, a, one_solve))
 
     @property
     def closed(self) -> bool:
@@ -62,11 +65,14 @@ class Indefinite:
             factor.close()
         self._a = self._quick = self._lu = None
 
-    def _factor(self, given: Array) -> None:
+    def _factor(self, given: Array, one_solve: bool) -> None:
         self.close()
         on, n = self._on, len(given)
         a = self._a = read(on, given, self._mirror)
-        if n > (on.block or _FASTER_THAN_LU_FROM[on.team().backend] - 1):
+        least = _QUICK_FROM[on.site.backend_name] * (
+            _SCHEDULER_FACTOR if one_solve and not on.site.backend else 1
+        )
+        if n > (on.block or least - 1):
             # B A B^T = B op(B A)
             half = self._mixing.times(on, Term(a.array), a.array.shape)
             mixed = self._mixing.times(on, Term(half, trans=self._mirror), half.shape)

@@ -7,22 +7,16 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
-from multigpu.backend.protocol import Array, BackendName, DType
+from multigpu.backend.protocol import Array, DType
 from multigpu.runtime.layout import Layout, chunk_count, default_width
 from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.plan import UNLIMITED, Plan, Result
+from multigpu.runtime.plan import Plan, Result
 from multigpu.runtime.regions import even_sizes
 from multigpu.runtime.site import Where, site_of
 
 LOPSIDED = 8
 """From this ratio of its sides, a matrix is cut along the longer one alone."""
 _WORTH_SPREADING = 2**22
-
-
-class Team(NamedTuple):
-    backend: BackendName
-    workers: int
-    capacity: int
 
 
 class Setting(NamedTuple):
@@ -38,16 +32,9 @@ class Setting(NamedTuple):
         """Steps that each run a plan. If a worker is lost, all start again from their inputs."""
         return self.site.run(operation, lambda plan: steps())
 
-    def team(self) -> Team:
-        if self.site.backend:
-            return Team(self.site.backend.name, 1, UNLIMITED)
-        return self.site.run(
-            "team", lambda plan: Team(plan.backend_name, len(plan.workers), plan.capacity)
-        )
-
     def over_all_workers(self, n: int) -> Setting:
         """With a block that gives every worker some columns of n."""
-        backend, workers, _ = self.team()
+        backend, (workers, _) = self.site.backend_name, self.site.resources()
         width = min(default_width(backend, n, workers), -(-n // (2 * workers)))
         return self._replace(block=self.block or width)
 

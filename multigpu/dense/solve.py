@@ -77,7 +77,9 @@ def solve(
             return x
         logging.getLogger("multigpu").info("multigpu: refinement failed, so solving in full")
     if assume_a in ("sym", "her"):
-        with closing(Indefinite(on, a, "T" if assume_a == "sym" else "C")) as indefinite:
+        with closing(
+            Indefinite(on, a, "T" if assume_a == "sym" else "C", one_solve=True)
+        ) as indefinite:
             return indefinite.solve(b)
     method, sweeps = (CHOLESKY, CHOLESKY_SWEEPS) if assume_a == "pos" else (PIVOTED_LU, lu_sweeps())
     with closing(Stored.factor(on, method, a)) as factor:

@@ -32,9 +32,9 @@ _LARGEST_SHARE = 0.7
 
 def largest_on_one_device(on: Setting, matrices: int) -> int:
     """The order of a problem that needs room for so many matrices."""
-    backend, _, capacity = on.team()
+    _, capacity = on.site.resources()
     order = math.isqrt(capacity // (matrices * on.dtype.itemsize))
-    return min(order, _LARGEST_ON_A_GPU) if backend == "cuda" else order
+    return min(order, _LARGEST_ON_A_GPU) if on.site.backend_name == "cuda" else order
 
 
 def flops(n: int, vectors: bool) -> float:

@@ -17,7 +17,7 @@ from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
 from distributed import Future
 
 from multigpu.backend.cuda.driver import visible_gpus
-from multigpu.backend.protocol import Array, DType
+from multigpu.backend.protocol import Array, BackendName, DType
 from multigpu.backend.select import cuda_backend
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster import Workers
@@ -160,6 +160,15 @@ class ClusterSite:
     team: Workers
     as_dask: ClassVar[Literal[True]] = True
     backend: ClassVar[None] = None
+
+    @property
+    def backend_name(self) -> BackendName:
+        return self.team.backend
+
+    def resources(self) -> tuple[int, int]:
+        """How many workers new work goes to, and the bytes that each can store."""
+        workers = self.team.placement()
+        return len(workers), self.team.capacity(workers)
 
     def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
         return self.run_graph(operation, build)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.protocol import Array, Backend, BackendName, DType
 from multigpu.errors import OutOfMemoryError
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plan import (
@@ -86,6 +86,13 @@ class ProcessSite:
 
     backend: Backend
     as_dask: bool = False
+
+    @property
+    def backend_name(self) -> BackendName:
+        return self.backend.name
+
+    def resources(self) -> tuple[int, int]:
+        return 1, UNLIMITED
 
     def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
         try:

@@ -100,6 +100,14 @@ def test_a_matrix_of_more_than_2_to_the_31_entries(cupy, factor, block):
     assert float(abs(solved - x).max()) < 1e-3
 
 
+def test_qr_and_product_of_more_than_2_to_the_31_entries(cupy):
+    require_memory(cupy, 36)
+    a = cupy.random.default_rng(0).standard_normal((2**23 + 1000, 256), dtype="f4")
+    q, r = mg.qr(a)
+    assert relative_error(mg.matmul(q.T, q), np.eye(256)) < 256 * eps("f4")
+    assert relative_error(mg.matmul(q, r)[-2000:], a[-2000:]) < 256 * eps("f4")
+
+
 @pytest.mark.parametrize("n", [4, 16])
 def test_a_stack_of_more_than_2_to_the_31_entries(cupy, n):
     require_memory(cupy, 20)

@@ -58,6 +58,15 @@ def test_work_is_redone_when_a_worker_dies(two, tmp_path):
     assert solves()
 
 
+def test_an_operation_of_many_steps_starts_again_from_its_input(two, tmp_path):
+    g = da.random.default_rng(0).standard_normal((24, 24), chunks=12)
+    placed = mg.asarray(g + g.T, chunks=(24, 12))
+    two.client.register_plugin(Saboteur(signal.SIGKILL, tmp_path / "done"))
+    w = mg.to_numpy(mg.eigvalsh(placed, block=12))
+    assert (tmp_path / "done").exists()
+    assert np.allclose(w, np.linalg.eigvalsh(mg.to_numpy(g + g.T)), rtol=0, atol=1e-12)
+
+
 def test_what_died_with_its_worker_raises(two):
     sent = mg.asarray(random((4, 500, 700)))
     f = mg.Cholesky(mg.asarray(definite(64)), block=8)
