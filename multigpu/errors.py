@@ -80,6 +80,10 @@ class WorkerLostError(MultiGPUError, RuntimeError):
     """A worker died or stalled, and its work could not be recovered."""
 
 
+class CancelledError(MultiGPUError):
+    """The Cancel button of `monitor` stopped the work, and its memory has been freed."""
+
+
 class FormatError(MultiGPUError, ValueError):
     """A file does not hold what its format requires."""
 

@@ -53,9 +53,17 @@ class Mark:
         return Mark, ()
 
 
+class Span(NamedTuple):
+    """When a task ran on one stream, in seconds from the task's start."""
+
+    stream: str
+    start: float
+    end: float
+
+
 class Timer(Protocol):
-    def seconds(self) -> float | None:
-        """Device time of the task, or None while some of it is still queued."""
+    def spans(self) -> list[Span] | None:
+        """One for each stream that the task used, or None while some of it is still queued."""
 
 
 class Memory(NamedTuple):
@@ -109,6 +117,9 @@ class Backend(Protocol):
         """The device's `name`, and an `id` that is equal for workers which share it."""
 
     def memory(self) -> Memory: ...
+
+    def utilisation(self) -> float | None:
+        """The busy share of a GPU, or of one core, lately. None if it cannot be read."""
 
     def asarray(self, x: Array) -> Array:
         """`x` on this device, without a copy if it is there already."""

@@ -60,7 +60,11 @@ def expm(a: Any, *, block: int | None = None) -> Array:
     if a.ndim == 2 and a.size and (block or is_dask(a)):
         on = Setting.of(a, block=block)
         if block or a.size * dtype.itemsize * large_expm.WORKSPACE > on.site.resources()[1]:
-            return on.run("expm", lambda: large_expm.large_expm(on.over_all_workers(len(a)), a))
+            return on.run(
+                "expm",
+                lambda: large_expm.large_expm(on.over_all_workers(len(a)), a),
+                _NOMINAL_PRODUCTS * 2 * len(a) ** 3,
+            )
     return map_batch(
         "expm",
         _expm,

@@ -34,7 +34,7 @@ from multigpu.runtime.plan import Chunks, grid
 from multigpu.runtime.plugin import run_task
 from multigpu.runtime.regions import spans
 from multigpu.runtime.site import site_of
-from multigpu.runtime.telemetry import NO_WORK, Work
+from multigpu.runtime.telemetry import NO_WORK, Label, Work
 
 _LARGEST_SPIKES = 4
 """Of |v| + |w|. The residual grows in proportion; a dominant matrix stays below 1."""
@@ -66,7 +66,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
 
     def add(function: Any, place: tuple[int, ...], *args: object, work: Work = NO_WORK) -> TaskRef:
         key = f"solve_tridiagonal{function.__name__}-{token}", *place
-        graph[key] = Task(key, run_task, "solve_tridiagonal", work, function, *args)
+        graph[key] = Task(key, run_task, Label.lazy("solve_tridiagonal"), work, function, *args)
         return TaskRef(key)
 
     for line in grid((*chunks[:axis], (n,), *chunks[axis + 1 :])):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import multigpu as mg
+from multigpu.runtime.facts import describe_devices
 
 
 @contextmanager
@@ -25,8 +26,4 @@ def cluster_for(arguments: Namespace) -> Iterator[mg.Cluster]:
 
 
 def describe(cluster: mg.Cluster) -> str:
-    devices = cluster.devices
-    distinct = len({(device["host"], device["device_id"]) for device in devices})
-    names = " and ".join(sorted({device["device"] for device in devices}))
-    workers = f"{len(devices)} worker{'s' * (len(devices) > 1)}"
-    return f"{workers} {'sharing' if distinct < len(devices) else 'on'} {distinct} x {names}"
+    return describe_devices(cluster.devices)

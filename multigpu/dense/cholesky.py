@@ -80,7 +80,7 @@ class Cholesky(Factor[Stored]):
     def __init__(self, a: Any, *, block: int | None = None) -> None:
         a = as_operand(a, "a")
         on = Setting.of(a, block=check_matrix(a, block, square=True))
-        self._stored = Stored.factor(on, CHOLESKY, a)
+        self._make(lambda: Stored.factor(on, CHOLESKY, a), 1 / 3)
 
     @property
     def L(self) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array
-from multigpu.dense import spectrum
+from multigpu.dense import polar, spectrum
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.combination import from_host
 from multigpu.dense.measures import read
@@ -83,4 +83,4 @@ def diagonalize(on: Setting, a: Array, *, vectors: bool) -> list[Array]:
         w, v = spectrum.divide_and_conquer(on, copy, sizes.frobenius, vectors=vectors)
         return [from_host(on, (w / scale).astype(np.finfo(on.dtype).dtype)), v][: 1 + vectors]
 
-    return on.run("eigh", steps)
+    return on.run("eigh", steps, polar.SPLIT_FLOPS * n**3)

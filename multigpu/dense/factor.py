@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
 from multigpu.backend.protocol import DType
+from multigpu.runtime.facts import Facts, holdings, timing
+from multigpu.runtime.telemetry import flops_in
 
 
 class Kept(Protocol):
@@ -20,6 +24,9 @@ class Kept(Protocol):
 
     def close(self) -> None: ...
 
+    def held(self) -> dict[str, int]:
+        """Its bytes, by place."""
+
 
 Held = TypeVar("Held", bound=Kept)
 Value = TypeVar("Value")
@@ -32,7 +39,11 @@ def unless_closed(value: Value | None) -> Value:
 
 
 class Factor(Generic[Held]):
-    _stored: Held
+    def _make(self, factor: Callable[[], Held], square_flops: float) -> None:
+        """`square_flops` is the multiple of n^3 that a real square matrix takes."""
+        start = time.perf_counter()
+        self._stored = factor()
+        self._seconds, self._square_flops = time.perf_counter() - start, square_flops
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,6 +65,14 @@ class Factor(Generic[Held]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _facts(self) -> Facts:
+        (k, longer), rows = sorted(self.shape), {"shape": str(self.shape), "dtype": str(self.dtype)}
+        flops = flops_in(self.dtype, self._square_flops * k**2 * (3 * longer - k) / 2)
+        rows |= {"state": "closed"} if self._stored.closed else holdings(self._stored.held())
+        return Facts(f"multigpu.{type(self).__name__}", rows | timing(self._seconds, flops))
+
     def __repr__(self) -> str:
-        state = ", closed" if self._stored.closed else ""
-        return f"<multigpu.{type(self).__name__}: shape {self.shape}, {self.dtype}{state}>"
+        return self._facts().text()
+
+    def _repr_html_(self) -> str:
+        return self._facts().html()

@@ -163,6 +163,9 @@ class Reflections:
     def close(self) -> None:
         self._stored.close()
 
+    def held(self) -> dict[str, int]:
+        return self._stored.held()
+
     def q(self, columns: int | None = None, *, last_use: bool = False) -> Array:
         """The reduced Q, or so many columns of the square one."""
         sides = self._stored.identity(

@@ -54,7 +54,7 @@ class Indefinite:
         self._quick: Stored | None = None
         self._lu: Stored | None = None
         self._backward_error: float | None = None
-        on.run("ldl", partial(self._factor, a, one_solve))
+        on.run("ldl", partial(self._factor, a, one_solve), len(a) ** 3 / 3)
 
     @property
     def closed(self) -> bool:
@@ -64,6 +64,10 @@ class Indefinite:
         for factor in filter(None, (self._quick, self._lu)):
             factor.close()
         self._a = self._quick = self._lu = None
+
+    def held(self) -> dict[str, int]:
+        columns = [c for factor in (self._quick, self._lu) if factor for c in factor.columns]
+        return self._on.site.held([unless_closed(self._a).array, *columns])
 
     def _factor(self, given: Array, one_solve: bool) -> None:
         self.close()

@@ -45,7 +45,7 @@ class LDL(Factor[Indefinite]):
         a = as_operand(a, "a")
         on = Setting.of(a, block=check_matrix(a, block, square=True))
         self._hermitian = bool(hermitian) or on.dtype.kind != "c"
-        self._stored = Indefinite(on, a, "C" if self._hermitian else "T")
+        self._make(lambda: Indefinite(on, a, "C" if self._hermitian else "T"), 1 / 3)
         self._inertia: tuple[int, int, int] | None = None
 
     def solve(self, b: Any) -> Array:

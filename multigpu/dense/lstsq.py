@@ -64,7 +64,9 @@ def lstsq(
     eps = float(np.finfo(on.dtype).eps)
     cutoff = eps * max(a.shape) if rcond is None else eps if rcond < 0 else float(rcond)
     x, residuals, rank, s = on.run(
-        "lstsq", lambda: _lstsq(on, a, b[:, None] if b.ndim == 1 else b, cutoff)
+        "lstsq",
+        lambda: _lstsq(on, a, b[:, None] if b.ndim == 1 else b, cutoff),
+        2 * a.size * min(a.shape) + 14 * min(a.shape) ** 3,
     )
     return finished(x[:, 0]) if b.ndim == 1 else x, residuals, rank, s
 

@@ -79,7 +79,7 @@ class LU(Factor[Stored]):
     def __init__(self, a: Any, *, block: int | None = None) -> None:
         a = as_operand(a, "a")
         on = Setting.of(a, block=check_matrix(a, block, square=False))
-        self._stored = Stored.factor(on, PIVOTED_LU, a)
+        self._make(lambda: Stored.factor(on, PIVOTED_LU, a), 2 / 3)
 
     @property
     def perm(self) -> Array:

@@ -56,7 +56,7 @@ def matmul(a: Any, b: Any, *, block: int | None = None) -> Array:
     if max(a.ndim, b.ndim) > 2:
         (c,), _ = over_stack(_matmul, [left, right], results=[Each((m, n))], flops=2 * m * n * k)
     else:
-        c = _checked_product(on, left, right)
+        c = on.run("matmul", lambda: _checked_product(on, left, right), 2 * m * n * k)
     return finished(c[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)])
 
 

@@ -23,6 +23,8 @@ from multigpu.dense.setting import Setting
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import CHOLESKY_SWEEPS
 
+SPLIT_FLOPS = 48
+"""Times n^3, for this iteration and a split of the spectrum, in double precision."""
 _CHOLESKY_BELOW = 100
 """The weight c bounds the condition of I + c X X^H."""
 

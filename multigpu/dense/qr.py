@@ -54,7 +54,8 @@ class QR(Factor[Reflections | Tree]):
 
     def __init__(self, a: Any, *, block: int | None = None) -> None:
         a = as_operand(a, "a")
-        self._stored = factor_qr(Setting.of(a, block=check_matrix(a, block, square=False)), a)
+        on = Setting.of(a, block=check_matrix(a, block, square=False))
+        self._make(lambda: factor_qr(on, a), 4 / 3)
         self._triangle: Stored | None = None
 
     @property

@@ -71,6 +71,7 @@ def factorize(
         lent = partial(plan.call, lend, done[k], layout.edges[k], None, False, on=layout.owner(k))
         return Step(lent, method.apply_panel, partial(work, k + 1))
 
+    plan.draw(layout, lower=method.reads.low >= 0)
     done: list[Handle] = []
     for these in (rounds := layout.rounds(nbytes, plan.capacity)):
         shares, apart = layout.shares(these), not roomy or len(rounds) > 1
@@ -158,7 +159,12 @@ def _at_once(
 ) -> tuple[Layout, list[Handle]]:
     """The whole matrix as one panel, on the caller's stream: one call of LAPACK or cuSOLVER."""
     plan.reserve({HERE: a.size * reading.dtype.itemsize})
-    backend = plan.backend
+    flops = flops_in(reading.dtype, method.factor_flops(len(a), slice(0, a.shape[1])))
+    column = plan.call(_whole, method, a, reading, on=HERE, work=Work(0, flops))
+    return Layout(a.shape, (0, a.shape[1]), (HERE,)), [column]
+
+
+def _whole(backend: Backend, method: Method, a: Array, reading: Reading) -> Column:
     data, norm = backend.load(backend.asarray(a), reading.dtype, reading.band)
     column = Column(0, 0, data)
     try:
@@ -169,4 +175,4 @@ def _at_once(
         if not math.isfinite(column.norm):
             whole = slice(0, a.shape[0]), slice(0, a.shape[1])
             reading.column(backend, whole, [Pieces([(whole, a)])])
-    return Layout(a.shape, (0, a.shape[1]), (HERE,)), [column]
+    return column

@@ -13,6 +13,7 @@ from multigpu.runtime.operands import common_dtype
 from multigpu.runtime.plan import Plan, Result
 from multigpu.runtime.regions import even_sizes
 from multigpu.runtime.site import Where, site_of
+from multigpu.runtime.telemetry import flops_in
 
 LOPSIDED = 8
 """From this ratio of its sides, a matrix is cut along the longer one alone."""
@@ -28,9 +29,12 @@ class Setting(NamedTuple):
     def of(cls, *operands: Array, block: int | None) -> Setting:
         return cls(site_of(*operands), common_dtype(*operands), block)
 
-    def run(self, operation: str, steps: Callable[[], Result]) -> Result:
-        """Steps that each run a plan. If a worker is lost, all start again from their inputs."""
-        return self.site.run(operation, lambda plan: steps())
+    def run(self, operation: str, steps: Callable[[], Result], flops: float) -> Result:
+        """Steps that each run a plan. If a worker is lost, all start again from their inputs.
+
+        `flops` is a rough count for real arithmetic, by which to show progress.
+        """
+        return self.site.run(operation, lambda plan: steps(), flops_in(self.dtype, flops))
 
     def over_all_workers(self, n: int) -> Setting:
         """With a block that gives every worker some columns of n."""

@@ -73,7 +73,9 @@ def solve(
         return x
     on = Setting.of(a, b, block=block)
     if precision == "mixed" and mixed.pays(on, b):
-        if (x := on.run("solve", lambda: mixed.solve_mixed(on, assume_a, a, b))) is not None:
+        if (
+            x := on.run("solve", lambda: mixed.solve_mixed(on, assume_a, a, b), len(a) ** 3 / 3)
+        ) is not None:
             return x
         logging.getLogger("multigpu").info("multigpu: refinement failed, so solving in full")
     if assume_a in ("sym", "her"):

@@ -82,6 +82,9 @@ class Stored:
         self.site.release(self._columns or [])
         self._columns = None
 
+    def held(self) -> dict[str, int]:
+        return self.site.held(self.columns)
+
     def summary(self) -> Summary:
         columns = self.columns
         if self._summary is None:

@@ -11,6 +11,7 @@ from multigpu.backend.protocol import Array
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.chunk import Chunk
 from multigpu.dense.combination import from_host
+from multigpu.dense.polar import SPLIT_FLOPS
 from multigpu.dense.polar_svd import by_polar
 from multigpu.dense.qr import factor_qr
 from multigpu.dense.setting import Setting
@@ -74,10 +75,12 @@ def decompose(on: Setting, a: Array, *, vectors: bool) -> tuple[Array, Array, Ar
     if a.ndim == 2 and k:
         too_large = on.block or max(m, n) > largest_on_one_device(on, _WORKSPACE + 3)
         if m != n and (too_large or max(m, n) >= 2 * k):
-            return on.run("svd", lambda: _through_qr(on, a, vectors))
+            return on.run("svd", lambda: _through_qr(on, a, vectors), 6 * m * n * k + 14 * k**3)
         if too_large:
             spread = on.over_all_workers(n)
-            u, s, vh = on.run("svd", lambda: by_polar(spread, a, vectors=vectors))
+            u, s, vh = on.run(
+                "svd", lambda: by_polar(spread, a, vectors=vectors), 2 * SPLIT_FLOPS * n**3
+            )
             return u, from_host(on, s.astype(np.finfo(on.dtype).dtype)), vh
     results = [Each((k,), real=True), Each((m, k)), Each((k, n))][: 3 if vectors else 1]
     s, *pair = over_stack(

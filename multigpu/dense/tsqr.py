@@ -51,7 +51,9 @@ class Tree:
                 made.append(level)
             return made, r
 
-        self._parts: tuple[list[_Level], Array] | None = on.run("qr", levels)
+        self._parts: tuple[list[_Level], Array] | None = on.run(
+            "qr", levels, 4 * len(a) * a.shape[1] ** 2
+        )
 
     @property
     def closed(self) -> bool:
@@ -59,6 +61,10 @@ class Tree:
 
     def close(self) -> None:
         self._parts = None
+
+    def held(self) -> dict[str, int]:
+        levels, r = unless_closed(self._parts)
+        return self.site.held([r, *(level.q for level in levels)])
 
     def q(self, *, last_use: bool = False) -> Array:
         *lower, top = unless_closed(self._parts)[0]

@@ -11,7 +11,8 @@ import numpy as np
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import backend_of, to_host
 from multigpu.runtime.cluster import current_workers
-from multigpu.runtime.graph import ClusterSite, GraphPlan
+from multigpu.runtime.cluster_site import ClusterSite
+from multigpu.runtime.graph import GraphPlan
 from multigpu.runtime.immediate import ProcessSite
 from multigpu.runtime.layout import Layout, chunk_count
 from multigpu.runtime.operands import as_operand, is_dask

@@ -16,9 +16,13 @@ from distributed import Client, default_client, futures_of
 from multigpu.backend.protocol import BackendName
 from multigpu.errors import WorkerLostError
 from multigpu.runtime import links
+from multigpu.runtime.activity import Activity, Operation, current
+from multigpu.runtime.facts import Facts, describe_devices, in_bytes
 from multigpu.runtime.operands import is_dask, positive_integer
 from multigpu.runtime.plugin import BackendPlugin, ask
+from multigpu.runtime.progress_bar import progress_bar
 from multigpu.runtime.supervisor import ANNOTATION, MOVABLE, Supervisor
+from multigpu.runtime.vitals import gather_vitals
 from multigpu.runtime.watchdog import Watchdog
 
 STALL_TIMEOUT = 300.0
@@ -32,6 +36,7 @@ class Workers:
             raise ValueError("multigpu needs a synchronous Client; leave out asynchronous=True")
         self.client = client
         self.watchdog = Watchdog(client, stall_timeout)
+        self.activity = Activity()
         self.chosen: ContextVar[Sequence[str] | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
         self._capacities: dict[str, int] = {}
@@ -42,6 +47,18 @@ class Workers:
 
     def run(self, function: Callable[..., Any], *args: object, on: Sequence[str]) -> dict[str, Any]:
         return self.watchdog.call(lambda: self.client.run(function, *args, workers=list(on)))
+
+    def vitals(self) -> dict[str, dict[str, Any]]:
+        return self.watchdog.ask_scheduler(gather_vitals)
+
+    @contextmanager
+    def operation(self, name: str, flops: float) -> Iterator[Operation | None]:
+        """A new operation, or None inside another, of which this is then a step."""
+        if current.get():
+            yield None
+            return
+        with self.activity.begin(name, flops) as operation, progress_bar(operation, self.vitals):
+            yield operation
 
     def addresses(self) -> set[str]:
         return set(self.watchdog.call(self.client.nthreads))
@@ -150,10 +167,24 @@ class Cluster:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
+    def _facts(self) -> Facts:
+        title = "multigpu.Cluster"
         if self.client.status != "running":
-            return "<multigpu.Cluster: closed>"
-        return f"<multigpu.Cluster: {len(self._workers.addresses())} workers>"
+            return Facts(title, {"state": "closed"})
+        workers = self._workers.vitals().values()
+        if not workers:
+            return Facts(title, {"workers": "none"})
+        rows = {"workers": describe_devices(self.devices), "backend": self.backend}
+        if all("used" in worker for worker in workers):
+            used, limit = (sum(worker[name] for worker in workers) for name in ("used", "limit"))
+            rows["memory"] = f"{in_bytes(used)} in use, of {in_bytes(limit)}"
+        return Facts(title, rows)
+
+    def __repr__(self) -> str:
+        return self._facts().text()
+
+    def _repr_html_(self) -> str:
+        return self._facts().html()
 
 
 _latest: tuple[Workers, Client | None] | None = None

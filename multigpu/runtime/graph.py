@@ -5,28 +5,23 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
 from distributed import Future
 
-from multigpu.backend.cuda.driver import visible_gpus
-from multigpu.backend.protocol import Array, BackendName, DType
-from multigpu.backend.select import cuda_backend
+from multigpu.backend.protocol import Array
 from multigpu.errors import WorkerLostError
+from multigpu.runtime.activity import Drawing, Operation, current
 from multigpu.runtime.cluster import Workers
-from multigpu.runtime.immediate import dask_array
+from multigpu.runtime.layout import Layout
 from multigpu.runtime.operands import is_dask
-from multigpu.runtime.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Plan, Result, Source, grid
+from multigpu.runtime.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
 from multigpu.runtime.plugin import ask, run_task
 from multigpu.runtime.supervisor import ANNOTATION, FIXED, MOVABLE
-from multigpu.runtime.telemetry import NO_WORK, Work
+from multigpu.runtime.telemetry import NO_WORK, Label, Work
 
 _ATTEMPTS = 3
 _EMBEDDED_BYTES = 2**22
@@ -39,6 +34,8 @@ class GraphPlan:
         self.backend_name, self.capacity = team.backend, team.capacity(self.workers)
         self._team, self._client, self._operation = team, team.client, operation
         self._token = uuid.uuid4().hex
+        self._whole = current.get() or Operation(operation)
+        self._label = Label(operation, self._whole.id, self._token)
         self._tasks: dict[object, Task] = {}
         self._notes: dict[str, dict[object, Any]] = {"workers": {}, "priority": {}, ANNOTATION: {}}
         self._embedded = 0
@@ -105,11 +102,15 @@ class GraphPlan:
         movable: bool = False,
     ) -> Handle:
         key = f"{self._operation}-{function.__name__.strip('_')}-{self._token}", len(self._tasks)
-        self._tasks[key] = Task(key, run_task, self._operation, work, function, *map(_node, args))
+        self._tasks[key] = Task(key, run_task, self._label, work, function, *map(_node, args))
+        self._whole.planned += work.flops
         self._notes["workers"][key] = [on]
         self._notes["priority"][key] = priority
         self._notes[ANNOTATION][key] = MOVABLE if movable else FIXED
         return TaskRef(key)
+
+    def draw(self, layout: Layout, *, lower: bool) -> None:
+        self._whole.drawing = Drawing(self._token, layout, lower)
 
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         return Task(None, function, *map(_node, args))
@@ -153,61 +154,3 @@ def _node(value: object) -> object:
     if isinstance(value, list) and any(isinstance(v, GraphNode | TaskRef) for v in value):
         return List(*map(_node, value))
     return value
-
-
-@dataclass(frozen=True)
-class ClusterSite:
-    team: Workers
-    as_dask: ClassVar[Literal[True]] = True
-    backend: ClassVar[None] = None
-
-    @property
-    def backend_name(self) -> BackendName:
-        return self.team.backend
-
-    def resources(self) -> tuple[int, int]:
-        """How many workers new work goes to, and the bytes that each can store."""
-        workers = self.team.placement()
-        return len(workers), self.team.capacity(workers)
-
-    def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
-        return self.run_graph(operation, build)
-
-    def run_graph(self, operation: str, build: Callable[[GraphPlan], Result]) -> Result:
-        """Updates are in place, so a lost worker means starting again from the inputs."""
-        attempts_left = _ATTEMPTS
-        while True:
-            attempts_left -= 1
-            before, plan, failed = set(self.team.known), None, True
-            try:
-                plan = GraphPlan(self.team, operation)
-                before = set(self.team.known)
-                result, failed = build(plan), False
-                return result
-            except WorkerLostError:
-                if not attempts_left or not self._has_lost_any_of(before):
-                    raise
-            finally:
-                if plan:
-                    plan.close(failed=failed)
-
-    def _has_lost_any_of(self, addresses: set[str]) -> bool:
-        time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
-        return bool(addresses - self.team.addresses())
-
-    def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
-        return dask_array(stored[0].key[0], stored, chunks, self.meta(len(chunks), dtype))
-
-    def meta(self, ndim: int, dtype: DType) -> Array:
-        """An empty array of the chunks' type, or NumPy's on a client that has no GPU."""
-        xp = cuda_backend().xp if self.team.backend == "cuda" and _client_has_cupy() else np
-        return xp.empty((0,) * ndim, dtype)
-
-    def release(self, stored: Sequence[Handle]) -> None:
-        for future in stored:
-            future.release()
-
-
-@cache
-def _client_has_cupy() -> bool:
-    return bool(find_spec("cupy") and find_spec("nvmath") and visible_gpus())

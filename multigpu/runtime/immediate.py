@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import time
 import traceback
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from dask.sizeof import sizeof
+
 from multigpu.backend.protocol import Array, Backend, BackendName, DType
 from multigpu.errors import OutOfMemoryError
+from multigpu.runtime.layout import Layout
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plan import (
     CHECKED_BYTES,
@@ -21,9 +26,30 @@ from multigpu.runtime.plan import (
     Source,
     grid,
 )
-from multigpu.runtime.telemetry import NO_WORK, Work
+from multigpu.runtime.telemetry import NO_WORK, Label, Recorder, Work
 
 HERE = "this process"
+
+local_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+"""Set while a trace is being taken."""
+
+
+def recorded(
+    recorder: Recorder,
+    backend: Backend,
+    operation: str,
+    work: Work,
+    function: Callable[..., Any],
+    args: Sequence[object],
+) -> Any:
+    started, token = time.time(), local_recorder.set(None)  # a task's own plans are part of it
+    try:
+        with backend.task(timed=True) as timer:
+            result = function(backend, *args)
+    finally:
+        local_recorder.reset(token)
+    recorder.add(Label(operation), function.__name__.strip("_"), started, work, timer)
+    return result
 
 
 class ImmediatePlan:
@@ -32,8 +58,8 @@ class ImmediatePlan:
     workers: Sequence[str] = (HERE,)
     capacity = UNLIMITED  # nothing spills, so what does not fit cannot be helped
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self.backend_name = backend, backend.name
+    def __init__(self, backend: Backend, operation: str) -> None:
+        self.backend, self.backend_name, self._operation = backend, backend.name, operation
 
     def source(self, array: Array) -> Source:
         if not is_dask(array):
@@ -65,7 +91,12 @@ class ImmediatePlan:
         priority: int = 0,
         movable: bool = False,
     ) -> Handle:
+        if (recorder := local_recorder.get()) is not None:
+            return recorded(recorder, self.backend, self._operation, work, function, args)
         return function(self.backend, *args)
+
+    def draw(self, layout: Layout, *, lower: bool) -> None:
+        """Nobody watches this process."""
 
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         return function(*args)
@@ -94,10 +125,10 @@ class ProcessSite:
     def resources(self) -> tuple[int, int]:
         return 1, UNLIMITED
 
-    def run(self, operation: str, build: Callable[[Plan], Result]) -> Result:
+    def run(self, operation: str, build: Callable[[Plan], Result], flops: float = 0) -> Result:
         try:
             with self.backend.task():
-                return build(ImmediatePlan(self.backend))
+                return build(ImmediatePlan(self.backend, operation))
         except BaseException as error:
             # A notebook keeps its last traceback, which would keep the half-made factor.
             traceback.clear_frames(error.__traceback__)
@@ -110,6 +141,11 @@ class ProcessSite:
         return dask_array(
             f"multigpu-{uuid.uuid4().hex}", stored, chunks, self.meta(len(chunks), dtype)
         )
+
+    def held(self, values: Sequence[Handle]) -> dict[str, int]:
+        """The bytes of these stored results or arrays, by place."""
+        nbytes = sum(x.nbytes if is_dask(x) else sizeof(x) for x in values)
+        return {f"{HERE}, on {self.backend.describe()['name']}": nbytes}
 
     def meta(self, ndim: int, dtype: DType) -> Array:
         with self.backend.task():

@@ -11,12 +11,13 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import to_host
+from multigpu.runtime.immediate import local_recorder, recorded
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plan import Chunks
 from multigpu.runtime.plugin import run_task
 from multigpu.runtime.regions import spans
 from multigpu.runtime.site import Where, site_of
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.telemetry import Label, Work
 
 
 def map_batch(
@@ -36,15 +37,20 @@ def map_batch(
     """
     site = site_of(*operands)
     if site.backend and not site.as_dask:
+        arguments = (0,) * len(shape), *options, *operands
+        if (recorder := local_recorder.get()) is not None:
+            work = Work(flops=math.prod(shape) * flops_per_entry)
+            return recorded(recorder, site.backend, operation, work, function, arguments)
         with site.backend.task():
-            return function(site.backend, (0,) * len(shape), *options, *operands)
+            return function(site.backend, *arguments)
 
     import dask.array as da
 
     chunks = common_chunks(operands, shape, dtype, whole_axes)
     aligned = [chunked_like(site, x, chunks) for x in operands]
     edges = [spans(sizes) for sizes in chunks]
-    task = partial(_run_chunk, operation, function, options, edges, dtype, flops_per_entry)
+    label = Label.lazy(operation, math.prod(shape) * flops_per_entry)
+    task = partial(_run_chunk, label, function, options, edges, dtype, flops_per_entry)
     meta = site.meta(len(shape), dtype)
     return da.map_blocks(task, *aligned, chunks=chunks, meta=meta, token=operation)
 
@@ -86,7 +92,7 @@ def chunked_like(site: Where, x: Array, chunks: Chunks) -> Array:
 
 
 def _run_chunk(
-    operation: str,
+    label: Label,
     function: Callable[..., Array],
     options: tuple[object, ...],
     edges: list[list[slice]],
@@ -100,4 +106,4 @@ def _run_chunk(
     touched = entries * dtype.itemsize + sum(x.nbytes for x in operands)
     work = Work(flops=entries * flops_per_entry, bytes=touched)
     origin = tuple(span.start for span in region)
-    return run_task(operation, work, function, origin, *options, *operands)
+    return run_task(label, work, function, origin, *options, *operands)

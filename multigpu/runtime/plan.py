@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from multigpu.backend.protocol import Array, BackendName
+from multigpu.runtime.layout import Layout
 from multigpu.runtime.telemetry import NO_WORK, Work
 
 Handle: TypeAlias = Any
@@ -72,6 +73,9 @@ class Plan(Protocol):
         movable: bool = False,
     ) -> Handle:
         """``function(backend, *args)`` as one task. Only a pure function may be `movable`."""
+
+    def draw(self, layout: Layout, *, lower: bool) -> None:
+        """Tell onlookers that this plan factors such a matrix."""
 
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         """``function(*args)``, evaluated inside the task that takes it."""

@@ -20,7 +20,8 @@ from multigpu.backend.select import CPU, backend_of, cuda_backend
 from multigpu.runtime import parcel
 from multigpu.runtime.parcel import Parcel, Undelivered
 from multigpu.runtime.room import Room, memory_of, room_of
-from multigpu.runtime.telemetry import Recorder, Work
+from multigpu.runtime.telemetry import Label, Recorder, Work
+from multigpu.runtime.vitals import METRIC, Transfers, vitals_of
 
 _TIDY_MILLISECONDS = 20
 
@@ -50,6 +51,8 @@ class BackendPlugin(WorkerPlugin):
             is_device_object.register(Parcel)(Parcel.is_on_gpu)
         elif self._blas_threads:
             process.tune(self._blas_threads)
+        self._transfers, self._identity = Transfers(worker), self.identity()
+        worker.metrics[METRIC] = self._vitals
         self._chores = PeriodicCallback(self._tidy, _TIDY_MILLISECONDS)
         self._chores.start()
         logging.getLogger("distributed.worker").addFilter(self._is_news)
@@ -57,11 +60,19 @@ class BackendPlugin(WorkerPlugin):
     def teardown(self, worker: Worker) -> None:
         logging.getLogger("distributed.worker").removeFilter(self._is_news)
         self._chores.stop()
+        worker.metrics.pop(METRIC, None)
         self.backend.close()
 
     def _tidy(self) -> None:
         self.backend.tidy()
         self._recorder.settle()
+        self._transfers.collect()
+
+    def _vitals(self, worker: Worker) -> dict[str, Any]:
+        return {
+            **self._identity,
+            **vitals_of(worker, self.backend, self._recorder, self._transfers),
+        }
 
     def _is_news(self, record: logging.LogRecord) -> bool:
         """Our tasks' errors reach the caller, so Dask need not log them too."""
@@ -95,7 +106,22 @@ class BackendPlugin(WorkerPlugin):
         }
         return status, [{**task, "worker": status["worker"]} for task in tasks]
 
-    def run(self, operation: str, work: Work, function: Callable[..., Any], args: Any) -> Any:
+    def history(self, since: float | None = None) -> dict[str, Any]:
+        """For a trace: what has happened from a time on, by this host's clock."""
+        self._transfers.collect()
+        totals, tasks = self._recorder.read()
+        now = time.time()
+        return {
+            **self._identity,
+            "time": now,
+            "ahead": -self._worker.scheduler_delay,
+            "idle": self._recorder.is_idle(),
+            "count": totals["tasks"],
+            "tasks": [task for task in tasks if task["started"] >= (since or now)],
+            "transfers": [t for t in self._transfers.log if t["started"] >= (since or now)],
+        }
+
+    def run(self, label: Label, work: Work, function: Callable[..., Any], args: Any) -> Any:
         key, started = self._worker.get_current_task(), time.time()
         try:
             for value in _parcels(args):
@@ -109,7 +135,7 @@ class BackendPlugin(WorkerPlugin):
             # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
             self._worker.loop.add_callback(self._worker.loop.call_later, 0.5, gc.collect)
             raise
-        self._recorder.add(operation, function.__name__.strip("_"), started, work, timer)
+        self._recorder.add(label, function.__name__.strip("_"), started, work, timer)
         if shrunk := [value for value in _parcels(args) if value.shrinks]:
             self._worker.loop.add_callback(self._weigh_again, key, shrunk)
         return result
@@ -135,18 +161,18 @@ def plugin_of(worker: Worker) -> BackendPlugin:
     return worker.plugins[BackendPlugin.name]
 
 
-def run_task(operation: str, work: Work, function: Callable[..., Any], *args: object) -> Any:
+def run_task(label: Label, work: Work, function: Callable[..., Any], *args: object) -> Any:
     """Call ``function(backend, *args)`` with this worker's backend, or off a worker the data's."""
     plugin = None
     with suppress(ValueError, KeyError):
         plugin = plugin_of(get_worker())
     if plugin:
-        return plugin.run(operation, work, function, args)
+        return plugin.run(label, work, function, args)
     backend = backend_of(*args, *(array for value in _parcels(args) for array in value.arrays()))
     with backend.task():
         return function(backend, *args)
 
 
-def ask(method: str, dask_worker: Worker) -> Any:
+def ask(method: str, *args: object, dask_worker: Worker) -> Any:
     """For `Client.run`."""
-    return getattr(plugin_of(dask_worker), method)()
+    return getattr(plugin_of(dask_worker), method)(*args)

@@ -38,11 +38,13 @@ def memory_of(worker: Worker, backend: Backend) -> Memory:
     return Memory(used, free)
 
 
+def spill_limit(worker: Worker) -> int:
+    """Dask-CUDA's `device_memory_limit`, or 0."""
+    return int(getattr(getattr(worker.data, "device_buffer", None), "n", 0))
+
+
 def room_of(worker: Worker, backend: Backend) -> Room:
     used, free = memory_of(worker, backend)
-    limit = getattr(getattr(worker.data, "device_buffer", None), "n", None)  # Dask-CUDA's
-    if not limit:
+    if not (limit := spill_limit(worker)):
         return Room(used + free, free, 0)
-    return Room(
-        min(int(limit), used + free), free, max(0, int(limit) - used) + memory_of(worker, CPU).free
-    )
+    return Room(min(limit, used + free), free, max(0, limit - used) + memory_of(worker, CPU).free)

@@ -7,7 +7,7 @@ from functools import cache
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import CPU, backend_of, is_cupy
 from multigpu.runtime.cluster import current_workers, gpu_cluster_is_up
-from multigpu.runtime.graph import ClusterSite
+from multigpu.runtime.cluster_site import ClusterSite
 from multigpu.runtime.immediate import ProcessSite
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.warning import warn

@@ -10,6 +10,8 @@ from multigpu.backend.protocol import DType, Timer
 
 HISTORY = 10_000
 """Tasks that a worker remembers. Its totals count every task."""
+JOBS = 8
+"""Operations whose progress a worker reports."""
 
 
 class Work(NamedTuple):
@@ -28,32 +30,71 @@ def flops_in(dtype: DType, real_flops: float) -> float:
     return real_flops * (4 if dtype.kind == "c" else 1)
 
 
+class Label(NamedTuple):
+    """What a task is part of."""
+
+    operation: str
+    job: str = ""
+    """The caller's operation, to whose progress it adds."""
+    plan: str = ""
+    total: float = 0
+    """The flops of a lazy job, which no caller announces."""
+
+    @classmethod
+    def lazy(cls, operation: str, total: float = 0) -> Label:
+        return cls(operation, f"{operation} {total}", total=total)
+
+
 class Recorder:
     """One worker's log. A task enters it once its device has finished, which may be after Dask."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._queued: list[tuple[dict[str, Any], Timer]] = []
+        self._queued: list[tuple[Label, dict[str, Any], Timer]] = []
         self._tasks: deque[dict[str, Any]] = deque(maxlen=HISTORY)
         self._totals: dict[str, float] = {"tasks": 0, "flops": 0, "bytes": 0, "device_seconds": 0}
+        self._jobs: dict[str, dict[str, Any]] = {}
 
-    def add(self, operation: str, task: str, started: float, work: Work, timer: Timer) -> None:
-        record = {"operation": operation, "task": task, "started": started, **work._asdict()}
+    def add(self, label: Label, task: str, started: float, work: Work, timer: Timer) -> None:
+        record = {"operation": label.operation, "task": task, "started": started, **work._asdict()}
         with self._lock:
-            self._queued.append((record, timer))
+            self._queued.append((label, record, timer))
 
     def settle(self) -> None:
         with self._lock:
-            timed = [(record, timer, timer.seconds()) for record, timer in self._queued]
-            self._queued = [(record, timer) for record, timer, seconds in timed if seconds is None]
-            for record, _, seconds in timed:
-                if seconds is not None:
-                    record["device_seconds"] = seconds
-                    self._tasks.append(record)
-                    for name in self._totals:
-                        self._totals[name] += record.get(name, 1)
+            waiting, self._queued = self._queued, []
+            for label, record, timer in waiting:
+                if (spans := timer.spans()) is None:
+                    self._queued.append((label, record, timer))
+                    continue
+                record["device_seconds"] = max(s.end for s in spans) - min(s.start for s in spans)
+                record["spans"] = [span._asdict() for span in spans]
+                self._tasks.append(record)
+                for name in self._totals:
+                    self._totals[name] += record.get(name, 1)
+                self._credit(label, record)
+
+    def _credit(self, label: Label, record: dict[str, Any]) -> None:
+        job = self._jobs.pop(label.job, None) or {"flops": 0.0, "plan": "", "panels": 0}
+        job["flops"] += record["flops"]
+        if not label.plan:
+            job["lazy"], job["total"] = label.operation, label.total
+        elif record["task"] == "keep" and record["step"] is not None:
+            before = job["panels"] if job["plan"] == label.plan else 0
+            job["plan"], job["panels"] = label.plan, max(before, record["step"] + 1)
+        self._jobs[label.job] = job
+        if len(self._jobs) > JOBS:
+            del self._jobs[next(iter(self._jobs))]
+
+    def progress(self) -> tuple[float, dict[str, dict[str, Any]]]:
+        """All flops so far, and the latest jobs' own."""
+        with self._lock:
+            return float(self._totals["flops"]), {k: dict(job) for k, job in self._jobs.items()}
 
     def read(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
         self.settle()
         with self._lock:
             return dict(self._totals), list(self._tasks)
+
+    def is_idle(self) -> bool:
+        return not self._queued

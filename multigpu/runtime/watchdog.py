@@ -14,6 +14,7 @@ import distributed
 from distributed import Client, Future, KilledWorker
 
 from multigpu.errors import WorkerLostError
+from multigpu.runtime.activity import check_cancelled
 from multigpu.runtime.supervisor import progress
 
 _POLL_SECONDS = 1.0
@@ -35,10 +36,11 @@ class Watchdog:
 
     def call(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """The result of a client method, such as ``lambda: client.gather(future)``."""
+        check_cancelled()
         pending = self._begin(call)
         seen, since = None, time.monotonic()
         try:
-            while not concurrent.futures.wait([pending], _POLL_SECONDS).done:
+            while not _wait_unless_cancelled(pending):
                 finished, busy = self._progress() or (seen, False)
                 if busy or finished != seen:
                     seen, since = finished, time.monotonic()
@@ -55,11 +57,19 @@ class Watchdog:
         finally:
             pending.cancel()
 
-    def _progress(self) -> tuple[int, bool] | None:
-        asked = self._begin(lambda: self._client.run_on_scheduler(progress, self.patience))
-        with suppress(OSError):  # which includes a time-out
+    def ask_scheduler(self, function: Callable[..., Any], *args: object) -> Any:
+        """For onlookers, who would rather have a `TimeoutError` than wait."""
+        asked = self._begin(lambda: self._client.run_on_scheduler(function, *args))
+        try:
             return asked.result(_POLL_SECONDS)
-        asked.cancel()
+        except concurrent.futures.CancelledError:
+            raise TimeoutError from None
+        finally:
+            asked.cancel()
+
+    def _progress(self) -> tuple[int, bool] | None:
+        with suppress(OSError):  # which includes a time-out
+            return self.ask_scheduler(progress, self.patience)
         return None
 
     def wait(self, futures: Sequence[Future]) -> None:
@@ -80,6 +90,14 @@ class Watchdog:
     def gather(self, futures: Sequence[Future]) -> list[Any]:
         self.wait(futures)
         return self.call(lambda: self._client.gather(list(futures)))
+
+
+def _wait_unless_cancelled(pending: concurrent.futures.Future[Any]) -> bool:
+    for _ in range(10):
+        if concurrent.futures.wait([pending], _POLL_SECONDS / 10).done:
+            return True
+        check_cancelled()
+    return False
 
 
 def _lost_data(detail: object) -> WorkerLostError:

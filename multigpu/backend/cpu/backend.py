@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import math
+import os
 import platform
 import socket
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from types import ModuleType
 
 import numpy as np
 import psutil
 
 from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, reductions, spectra, stacks
-from multigpu.backend.protocol import Array, BackendName, Mark, Memory, Timer
+from multigpu.backend.protocol import Array, BackendName, Mark, Memory, Span, Timer
 from multigpu.errors import OutOfMemoryError
+
+_this_process = cache(psutil.Process)
+"""It remembers the last reading."""
 
 
 class _WallTimer:
     elapsed: float | None = None
 
-    def seconds(self) -> float | None:
-        return self.elapsed
+    def spans(self) -> list[Span] | None:
+        return None if self.elapsed is None else [Span("main", 0, self.elapsed)]
 
 
 class CpuBackend:
@@ -61,6 +66,9 @@ class CpuBackend:
 
     def memory(self) -> Memory:
         return Memory(psutil.Process().memory_info().rss, psutil.virtual_memory().available)
+
+    def utilisation(self) -> float | None:
+        return _this_process(os.getpid()).cpu_percent() / 100
 
     def asarray(self, x: Array) -> Array:
         if hasattr(x, "__cuda_array_interface__"):

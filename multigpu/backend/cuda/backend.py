@@ -18,6 +18,7 @@ from multigpu.backend.cuda import (
     expm,
     lapack,
     matrices,
+    nvml,
     reductions,
     stacks,
     staging,
@@ -94,6 +95,9 @@ class CudaBackend:
         with cupy.cuda.Device(self.device):
             pool = cupy.get_default_memory_pool()
             return Memory(pool.used_bytes(), pool.free_bytes() + cupy.cuda.runtime.memGetInfo()[0])
+
+    def utilisation(self) -> float | None:
+        return nvml.utilisation(cupy.cuda.Device(self.device).pci_bus_id)
 
     def explain(self, error: MemoryError) -> MemoryError:
         """Our error for a refusal by CuPy's or RMM's allocator, and any other as it is."""

@@ -28,9 +28,10 @@ class Claim:
         if self._previous != self._device:
             cupy.cuda.runtime.setDevice(self._device)
         if self._timed:
-            self._start = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
+            self._timer.origin = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
         self._lock.acquire()
-        self._outer, self._lanes.timer = self._lanes.timer, self._timer if self._timed else None
+        self._outer = self._lanes.timer
+        self._lanes.timer = self._timer if self._timed else None
         return self._timer
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -44,7 +45,8 @@ class Claim:
             self._lanes.tidy()
             if self._timed:
                 end = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
-                self._timer.intervals = self._timer.intervals or [(self._start, end)]
+                if not self._timer.intervals:
+                    self._timer.add("main", self._timer.origin, end)
                 end.synchronize()
         finally:
             self._lanes.timer = self._outer

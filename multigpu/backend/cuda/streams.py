@@ -11,7 +11,7 @@ import cupy
 from cuda.bindings import driver
 
 from multigpu.backend.cuda.handles import Handles
-from multigpu.backend.protocol import Mark
+from multigpu.backend.protocol import Mark, Span
 
 UPDATE_LANES = 2
 """With two, one column's small kernels and last partial wave overlap the next column's product."""
@@ -31,20 +31,22 @@ def urgent_stream() -> Any:
 
 
 class EventTimer:
-    """The time from the first event of any interval to the last."""
+    """The first and the last event on each stream that a task used."""
 
     def __init__(self) -> None:
-        self.intervals: list[tuple[Any, Any]] = []
+        self.origin: Any = None
+        self.intervals: dict[str, tuple[Any, Any]] = {}
 
-    def seconds(self) -> float | None:
-        if not all(end.done for _, end in self.intervals):
+    def add(self, stream: str, start: Any, end: Any) -> None:
+        self.intervals[stream] = self.intervals.get(stream, (start,))[0], end
+
+    def spans(self) -> list[Span] | None:
+        if not all(end.done for _, end in self.intervals.values()):
             return None
-        origin = self.intervals[0][0]
-        starts, ends = (
-            [cupy.cuda.get_elapsed_time(origin, event) for event in events]
-            for events in zip(*self.intervals, strict=True)
-        )
-        return (max(ends) - min(starts)) / 1000
+        return [
+            Span(stream, *(cupy.cuda.get_elapsed_time(self.origin, event) / 1000 for event in pair))
+            for stream, pair in self.intervals.items()
+        ]
 
 
 class Lanes:
@@ -77,7 +79,8 @@ class Lanes:
     def lane(self, index: int | None, *, after: Iterable[Mark], uses: object) -> Iterator[Mark]:
         self.open()
         self.tidy()
-        stream = self._streams[0 if index is None else 1 + index % (len(self._streams) - 1)]
+        number = 0 if index is None else 1 + index % UPDATE_LANES
+        stream = self._streams[number]
         # The operands may still be in flight on the stream that made them.
         stream.wait_event(cupy.cuda.get_current_stream().record())
         for mark in after:
@@ -89,7 +92,7 @@ class Lanes:
             yield end
         end.event = stream.record(cupy.cuda.Event(disable_timing=not self.timer))
         if self.timer:
-            self.timer.intervals.append((start, end.event))
+            self.timer.add(f"update {number}" if number else "panel", start, end.event)
         # A pool hands a freed buffer out again at once, whatever another stream is doing with it.
         with self._in_flight_lock:
             self._in_flight.append((end.event, uses))

@@ -1,0 +1,42 @@
+"""Writing a file so that it appears whole or not at all, and replaces nothing unasked."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+def check_writable(path: Path, endings: Sequence[str], *, overwrite: bool) -> None:
+    """Raise now what `writing` would raise after the work is done."""
+    if path.suffix.lower() not in endings:
+        raise ValueError(f"{path}: the output's name must end in {' or '.join(endings)}")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file")
+    if os.path.lexists(path) and not overwrite:
+        raise FileExistsError(
+            f"{path} exists; choose another name, or pass --overwrite (in Python, overwrite=True)"
+        )
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent}; make it first")
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"cannot write in {path.parent}; choose another folder")
+
+
+@contextmanager
+def writing(path: Path, endings: Sequence[str], *, overwrite: bool) -> Iterator[BinaryIO]:
+    check_writable(path, endings, overwrite=overwrite)
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if not overwrite:
+            path.touch(exist_ok=False)  # claims the name, if nobody has meanwhile
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

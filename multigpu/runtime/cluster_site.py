@@ -1,0 +1,100 @@
+"""A cluster as the place where plans run, and run again if a worker is lost."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import ClassVar, Literal
+
+import numpy as np
+from distributed import futures_of
+
+from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.backend.protocol import Array, BackendName, DType
+from multigpu.backend.select import cuda_backend
+from multigpu.errors import WorkerLostError
+from multigpu.runtime.activity import Operation
+from multigpu.runtime.cluster import Workers
+from multigpu.runtime.graph import GraphPlan
+from multigpu.runtime.immediate import dask_array
+from multigpu.runtime.plan import Chunks, Handle, Plan, Result
+from multigpu.runtime.results import held_by_workers, with_display
+
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class ClusterSite:
+    team: Workers
+    as_dask: ClassVar[Literal[True]] = True
+    backend: ClassVar[None] = None
+
+    @property
+    def backend_name(self) -> BackendName:
+        return self.team.backend
+
+    def resources(self) -> tuple[int, int]:
+        """How many workers new work goes to, and the bytes that each can store."""
+        workers = self.team.placement()
+        return len(workers), self.team.capacity(workers)
+
+    def run(self, operation: str, build: Callable[[Plan], Result], flops: float = 0) -> Result:
+        """`flops` is an estimate, for an operation whose steps make plans of their own."""
+        return self.run_graph(operation, build, flops)
+
+    def run_graph(
+        self, operation: str, build: Callable[[GraphPlan], Result], flops: float = 0
+    ) -> Result:
+        with self.team.operation(operation, flops) as whole:
+            return self._attempt(operation, build, whole)
+
+    def _attempt(
+        self, operation: str, build: Callable[[GraphPlan], Result], whole: Operation | None
+    ) -> Result:
+        """Updates are in place, so a lost worker means starting again from the inputs."""
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left -= 1
+            before, plan, failed = set(self.team.known), None, True
+            try:
+                plan = GraphPlan(self.team, operation)
+                before = set(self.team.known)
+                result, failed = build(plan), False
+                return result
+            except WorkerLostError:
+                if not attempts_left or not self._has_lost_any_of(before):
+                    raise
+                if whole:
+                    whole.start_again()
+            finally:
+                if plan:
+                    plan.close(failed=failed)
+
+    def _has_lost_any_of(self, addresses: set[str]) -> bool:
+        time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
+        return bool(addresses - self.team.addresses())
+
+    def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
+        array = dask_array(stored[0].key[0], stored, chunks, self.meta(len(chunks), dtype))
+        return with_display(array, self.team)
+
+    def held(self, values: Sequence[Handle]) -> dict[str, int]:
+        """The bytes of these stored results or arrays, by place."""
+        return held_by_workers(self.team, futures_of(list(values)))
+
+    def meta(self, ndim: int, dtype: DType) -> Array:
+        """An empty array of the chunks' type, or NumPy's on a client that has no GPU."""
+        xp = cuda_backend().xp if self.team.backend == "cuda" and _client_has_cupy() else np
+        return xp.empty((0,) * ndim, dtype)
+
+    def release(self, stored: Sequence[Handle]) -> None:
+        for future in stored:
+            future.release()
+
+
+@cache
+def _client_has_cupy() -> bool:
+    return bool(find_spec("cupy") and find_spec("nvmath") and visible_gpus())
