@@ -8,9 +8,14 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 EXTRAS := test$(if $(CUDA),$(shell echo ,)cuda$(CUDA))
 INSTALLED := $(VENV)/installed-cuda$(CUDA)
 
-.PHONY: demo test lint
+.PHONY: demo notebook test lint
 demo: $(INSTALLED)
 	$(VENV)/bin/multigpu demo
+
+# The override lets the monitor's Cancel button through while a cell runs.
+notebook: $(INSTALLED)
+	install -D -m 644 notebooks/overrides.json $(VENV)/share/jupyter/lab/settings/overrides.json
+	$(VENV)/bin/jupyter lab --ip=127.0.0.1 notebooks/1-tour.ipynb
 
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest

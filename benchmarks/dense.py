@@ -80,9 +80,7 @@ def _spare_panels(cluster: mg.Cluster, name: str, a: Any) -> float:
     n = len(a)
     layout = Layout.choose((n, n), "cuda", sorted(peaks))
     heights = [n - start * (name == "Cholesky") for start in layout.edges]
-    shares = [
-        sum(heights[j] * layout.widths[j] for j in layout.columns_of(w)) for w in layout.workers
-    ]
+    shares = layout.needs(lambda j: heights[j] * layout.widths[j]).values()
     # Which worker the dealing starts with depends on the input, so pair them by size.
     pairs = zip(sorted(peaks.values()), sorted(shares), strict=True)
     return max(peak / 8 - share for peak, share in pairs) / (n * layout.widths[0])

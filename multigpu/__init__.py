@@ -17,6 +17,7 @@ from multigpu.dense.reductions import bidiagonalize, tridiagonalize
 from multigpu.dense.solve import solve, solve_triangular
 from multigpu.dense.svd import svd, svdvals
 from multigpu.errors import (
+    CancelledError,
     ConvergenceError,
     FormatError,
     IllConditionedWarning,
@@ -26,6 +27,9 @@ from multigpu.errors import (
     SingularMatrixError,
     WorkerLostError,
 )
+from multigpu.notebook.monitor import monitor
+from multigpu.notebook.scaling import scaling
+from multigpu.notebook.trace import trace
 from multigpu.runtime.arrays import asarray, to_numpy
 from multigpu.runtime.cluster import Cluster
 from multigpu.runtime.launch import connect, start
@@ -36,6 +40,7 @@ __all__ = [
     "LDL",
     "LU",
     "QR",
+    "CancelledError",
     "Cholesky",
     "Cluster",
     "ConvergenceError",
@@ -58,7 +63,9 @@ __all__ = [
     "lstsq",
     "lu",
     "matmul",
+    "monitor",
     "qr",
+    "scaling",
     "slogdet",
     "solve",
     "solve_pentadiagonal",
@@ -68,6 +75,7 @@ __all__ = [
     "svd",
     "svdvals",
     "to_numpy",
+    "trace",
     "tridiagonalize",
 ]
 

@@ -13,6 +13,7 @@ import multigpu as mg
         (mg.NotPositiveDefiniteError(4096), np.linalg.LinAlgError),
         (mg.SingularMatrixError(3, (1, 2)), np.linalg.LinAlgError),
         (mg.ConvergenceError("stalled", [1.0]), np.linalg.LinAlgError),
+        (mg.CancelledError("stopped"), Exception),
         (mg.OutOfMemoryError(2000, 1000), MemoryError),
         (mg.WorkerLostError("gone"), RuntimeError),
         (mg.FormatError("line 3"), ValueError),

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import multigpu as mg
-from multigpu.cli import demo, solve
+from multigpu.cli import demo, scale, solve
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -19,6 +19,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
     return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [_positive(part.strip()) for part in text.split(",")]
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -56,6 +60,21 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     solver.add_argument("--block", type=_positive, metavar="WIDTH", help="of the block columns")
     solver.set_defaults(run=solve.run)
+    scaler = command("scale", "Time a routine on more and more workers.")
+    scaler.add_argument("routine", nargs="?", choices=list(scale.ROUTINES), default="cholesky")
+    scaler.add_argument("-n", type=_positive, help="the order; default: 16384, or 2048 on CPUs")
+    scaler.add_argument(
+        "--counts", type=_counts, metavar="1,2,4", help="default: doubling up to all"
+    )
+    scaler.add_argument("--repeats", type=_positive, default=3, metavar="N", help="default: 3")
+    scaler.add_argument("--weak", action="store_true", help="grow the work with the workers")
+    scaler.add_argument("--block", type=_positive, metavar="WIDTH", help="of the block columns")
+    scaler.add_argument(
+        "-o", "--output", type=Path, metavar="OUT.csv", help="where to save the table"
+    )
+    scaler.add_argument("--plot", type=Path, metavar="OUT.png", help="or .pdf or .svg")
+    scaler.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
+    scaler.set_defaults(run=scale.run)
     if argv and argv[0] in commands.choices:  # only so may B follow a flag
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)

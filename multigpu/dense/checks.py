@@ -26,7 +26,13 @@ def check_sides(shape: tuple[int, ...], b: Array) -> None:
     shapes = f"their shapes are {shape} and {b.shape}"
     if not b.ndim or shape[-2:] != (b.shape[-2:][0],) * 2:
         raise ValueError(f"a must be square and b have as many rows, but {shapes}")
+    check_stacks(shape, b.shape)
+
+
+def check_stacks(of_a: tuple[int, ...], of_b: tuple[int, ...]) -> None:
     try:
-        np.broadcast_shapes(shape[:-2], b.shape[:-2])
+        np.broadcast_shapes(of_a[:-2], of_b[:-2])
     except ValueError:
-        raise ValueError(f"the stacks a and b must broadcast, but {shapes}") from None
+        raise ValueError(
+            f"the stacks a and b must broadcast, but their shapes are {of_a} and {of_b}"
+        ) from None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType, Trans
-from multigpu.dense.setting import LOPSIDED, Setting
+from multigpu.dense.setting import LOPSIDED, WORTH_SPREADING, Setting
 from multigpu.runtime.plan import Chunks, Handle, Plan, Source
 from multigpu.runtime.regions import Pieces, Region, bring, each_piece, regions_of, shape_of
 from multigpu.runtime.telemetry import Work
@@ -105,7 +105,8 @@ def _chunks(
     rows, columns = shape
     if not (on.site.as_dask and rows and columns):
         return ((rows,), (columns,)), [plan.workers[0]]
-    by_rows = by_rows and not on.block and rows >= LOPSIDED * columns
+    by_rows &= rows >= LOPSIDED * columns and columns <= (on.block or columns)
+    by_rows &= rows * columns * on.dtype.itemsize > WORTH_SPREADING
     layout = on.columns(plan, (columns, rows) if by_rows else shape)
     chunks = (layout.widths, (columns,)) if by_rows else ((rows,), layout.widths)
     return chunks, [layout.owner(j) for j in range(layout.count)]

@@ -83,8 +83,13 @@ def estimate_rcond(
     return float(scale / norm / max(estimate, other))
 
 
-def warn_if_ill_conditioned(rcond: float, dtype: DType, batch_index: tuple[int, ...] = ()) -> None:
-    if not rcond >= np.finfo(dtype).eps:
+def rank_noise(shape: tuple[int, int], dtype: DType) -> float:
+    """The most that QR leaves of a singular value that is zero, as a fraction of the largest."""
+    return float(np.finfo(dtype).eps) * min(max(shape), 64 + 4 * min(shape) ** 0.5)
+
+
+def warn_if_ill_conditioned(rcond: float, least: float, batch_index: tuple[int, ...] = ()) -> None:
+    if not rcond >= least:
         which = f"matrix {batch_index}" if batch_index else "the matrix"
         warn(
             f"{which} is singular to working precision (reciprocal condition about {rcond:.1e}), "

@@ -10,7 +10,7 @@ from multigpu.backend.protocol import Array
 from multigpu.dense import polar, spectrum
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.combination import from_host
-from multigpu.dense.measures import read
+from multigpu.dense.measures import in_range, read
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
 from multigpu.runtime.operands import as_operand
@@ -79,7 +79,7 @@ def diagonalize(on: Setting, a: Array, *, vectors: bool) -> list[Array]:
     on = on.over_all_workers(n)
 
     def steps() -> list[Array]:
-        copy, scale, sizes = read(on, a, "C")
+        copy, scale, sizes = in_range(on, read(on, a, "C"))
         w, v = spectrum.divide_and_conquer(on, copy, sizes.frobenius, vectors=vectors)
         return [from_host(on, (w / scale).astype(np.finfo(on.dtype).dtype)), v][: 1 + vectors]
 

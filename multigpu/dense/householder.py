@@ -6,8 +6,11 @@ square beside T.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
+
+import numpy as np
 
 from multigpu.backend.protocol import (
     STRICTLY_LOWER,
@@ -24,6 +27,7 @@ from multigpu.dense.schedule import Method
 from multigpu.dense.setting import Setting
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import Sweep
+from multigpu.errors import out_of_range
 from multigpu.runtime.layout import Layout
 
 BY_PRODUCTS_FROM = {"cuda": 256}
@@ -34,8 +38,8 @@ _LARGEST_T = 4
 
 def factor_panel(backend: Backend, column: Column) -> None:
     height, width = column.rows(column.start).shape
-    worth_trying = height >= 3 * width >= 3 * BY_PRODUCTS_FROM.get(backend.name, height)
-    if not (worth_trying and _by_products(backend, column)):
+    wide_enough = width >= BY_PRODUCTS_FROM.get(backend.name, math.inf)
+    if not (wide_enough and height >= 3 * width and _by_products(backend, column)):
         _by_columns(backend, column)
 
 
@@ -73,6 +77,7 @@ def _by_products(backend: Backend, column: Column) -> bool:
 
 def _by_columns(backend: Backend, column: Column) -> None:
     tau = backend.geqrf(column.rows(column.start))
+    _check_range(backend, column, tau[:, None])
     width = len(tau)
     column.extra = backend.empty(width, 2 * width, tau.dtype)
     top, t, index = column.extra[:, :width], column.extra[:, width:], backend.xp.arange(width)
@@ -86,6 +91,14 @@ def _by_columns(backend: Backend, column: Column) -> None:
     t.T[...] = 0
     t[index, index] = tau
     backend.trsm(gram, t, lower=False, unit=True)
+
+
+def _check_range(backend: Backend, column: Column, *more: Array) -> None:
+    """Reflections keep a column's length, so only one whose norm is near the limit can overflow."""
+    if column.norm > float(np.finfo(column.data.dtype).max) / (8 * column.data.shape[1]):
+        finite = (backend.xp.isfinite(x).all() for x in (column.data, *more))
+        if not all(finite):
+            raise out_of_range()
 
 
 def reflect(backend: Backend, panel: Column, trans: Trans, x_top: Array, x_rest: Array) -> None:
@@ -103,6 +116,7 @@ def reflect(backend: Backend, panel: Column, trans: Trans, x_top: Array, x_rest:
 def apply_panel(backend: Backend, panel: Column, column: Column) -> None:
     # A[k:, j] = H[k]^H A[k:, j]
     reflect(backend, panel, "C", column.rows(panel.start, panel.stop), column.rows(panel.stop))
+    _check_range(backend, column)
 
 
 def factor_flops(m: int, k: slice) -> float:
@@ -141,7 +155,7 @@ def thin_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
     """Q and R of a tall matrix on one device, which is overwritten."""
     if factors := cholesky_qr(backend, a, overwrite=True):
         return factors
-    (m, n), column = a.shape, Column(0, 0, a)
+    (m, n), column = a.shape, Column(0, 0, a, norm=math.inf)
     _by_columns(backend, column)
     q, index = backend.xp.zeros((m, n), a.dtype, order="F"), backend.xp.arange(n)
     q[index, index] = 1

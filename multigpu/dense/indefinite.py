@@ -22,7 +22,7 @@ from multigpu.dense.combination import Term, combine
 from multigpu.dense.eigh import diagonalize
 from multigpu.dense.factor import unless_closed
 from multigpu.dense.lu import PIVOTED_LU
-from multigpu.dense.measures import Mirror, Scaled, measure, read
+from multigpu.dense.measures import Mirror, Scaled, in_range, measure, read
 from multigpu.dense.product import product
 from multigpu.dense.refinement import refine
 from multigpu.dense.setting import Setting
@@ -36,6 +36,8 @@ _QUICK_FROM = {"cpu": 4096, "cuda": 16384}
 """Below this order, LU is as fast."""
 _SCHEDULER_FACTOR = 4
 """On a cluster, refining one solution takes as long as is saved up to this multiple of it."""
+_MOST_GRADING = 1e4
+"""Between the largest entries of two rows. Mixing would cost the smaller one that many digits."""
 _LEVELS = 3
 _PROBES, _MARGIN = 8, 10
 """All the probes miss the worst direction by this factor about once in 10^7 matrices."""
@@ -50,11 +52,16 @@ class Indefinite:
     def __init__(self, on: Setting, a: Array, mirror: Mirror, *, one_solve: bool = False) -> None:
         self._on, self._mirror, self.shape, self.dtype = on, mirror, a.shape, on.dtype
         self._mixing = Butterfly(len(a), _LEVELS)
+        self._given: Array = None
         self._a: Scaled | None = None
         self._quick: Stored | None = None
         self._lu: Stored | None = None
         self._backward_error: float | None = None
-        on.run("ldl", partial(self._factor, a, one_solve), len(a) ** 3 / 3)
+        try:
+            on.run("ldl", partial(self._factor, a, one_solve), len(a) ** 3 / 3)
+        except BaseException:
+            self.close()  # a notebook keeps the traceback, and this object with it
+            raise
 
     @property
     def closed(self) -> bool:
@@ -63,7 +70,7 @@ class Indefinite:
     def close(self) -> None:
         for factor in filter(None, (self._quick, self._lu)):
             factor.close()
-        self._a = self._quick = self._lu = None
+        self._given = self._a = self._quick = self._lu = None
 
     def held(self) -> dict[str, int]:
         columns = [c for factor in (self._quick, self._lu) if factor for c in factor.columns]
@@ -72,11 +79,13 @@ class Indefinite:
     def _factor(self, given: Array, one_solve: bool) -> None:
         self.close()
         on, n = self._on, len(given)
-        a = self._a = read(on, given, self._mirror)
+        a = read(on, given, self._mirror)
+        self._given, largest = a.array, a.sizes.largest
+        a = self._a = in_range(on, a, within=np.finfo(on.dtype).maxexp // 4)
         least = _QUICK_FROM[on.site.backend_name] * (
             _SCHEDULER_FACTOR if one_solve and not on.site.backend else 1
         )
-        if n > (on.block or least - 1):
+        if n > (on.block or least - 1) and largest.max() / _MOST_GRADING <= largest.min():
             # B A B^T = B op(B A)
             half = self._mixing.times(on, Term(a.array), a.array.shape)
             mixed = self._mixing.times(on, Term(half, trans=self._mirror), half.shape)
@@ -110,9 +119,7 @@ class Indefinite:
     def _pivoted(self) -> Stored:
         """LU of the matrix as it was given."""
         if self._lu is None:
-            a, scale, _ = unless_closed(self._a)
-            a = a if scale == 1 else combine(self._on, a.shape, Term(a, 1 / scale))
-            self._lu = Stored.factor(self._on, PIVOTED_LU, a)
+            self._lu = Stored.factor(self._on, PIVOTED_LU, unless_closed(self._given))
         return self._lu
 
     def _solve_once(self, on: Setting, b: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from multigpu.backend.protocol import Array
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.combination import Term, combine, from_host
+from multigpu.dense.conditioning import rank_noise
 from multigpu.dense.measures import measure, scales_for
 from multigpu.dense.product import product
 from multigpu.dense.qr import conjugate, factor_qr
@@ -30,8 +31,9 @@ def lstsq(
     a : (m, n)
     b : (m,) or (m, k)
     rcond
-        Singular values up to this fraction of the largest count as zero. By default it is
-        max(m, n) times epsilon, and if it is negative, epsilon.
+        Singular values up to this fraction of the largest count as zero. If it is negative, it is
+        epsilon. By default it is max(m, n) epsilon, but in single precision, where that would
+        discard too much, at most (64 + 4 sqrt(min(m, n))) epsilon.
     block
         The width of the block columns. Giving it spreads the matrix over all the workers.
 
@@ -62,7 +64,8 @@ def lstsq(
         raise ValueError(f"rcond must be a number or None, not {rcond!r}")
     on = Setting.of(a, b, block=block)
     eps = float(np.finfo(on.dtype).eps)
-    cutoff = eps * max(a.shape) if rcond is None else eps if rcond < 0 else float(rcond)
+    default = max(rank_noise(a.shape, on.dtype), max(a.shape) * float(np.finfo(float).eps))
+    cutoff = default if rcond is None else eps if rcond < 0 else float(rcond)
     x, residuals, rank, s = on.run(
         "lstsq",
         lambda: _lstsq(on, a, b[:, None] if b.ndim == 1 else b, cutoff),
@@ -75,21 +78,26 @@ def _lstsq(on: Setting, a: Array, b: Array, cutoff: float) -> tuple[Array, Array
     (m, n), real = a.shape, np.finfo(on.dtype).dtype
     b = combine(on, b.shape, Term(b))
     scales, wide = scales_for(measure(on, b, "b").largest, on.dtype), m < n
+    if (scales != 1).any():
+        b = combine(on, b.shape, Term(b, scales))
     with closing(factor_qr(on, a.T, "the transpose of a") if wide else factor_qr(on, a)) as factor:
         # A = Q U S V^H, or if it is wide, A = U S V^H Q^T
         u, s, vh = decompose(on, factor.r().T if wide else factor.r(), vectors=True)
         values = to_numpy(s).astype(np.float64)
         rank = int((values > cutoff * values.max(initial=0)).sum())
-        inverses = np.r_[1 / values[:rank], np.zeros(len(values) - rank)]
+        unit = scales_for(values.max(initial=0), on.dtype)
+        inverses = np.r_[1 / (unit * values[:rank]), np.zeros(len(values) - rank)]
         c = b if wide else factor.times(b, "b", adjoint=True)
         v = combine(on, vh.shape, Term(vh, inverses, trans="C"))
         x = product(on, v, product(on, u, c, ("C", "N")))
+        with np.errstate(over="ignore"):
+            x = x if (scales == unit).all() else combine(on, x.shape, Term(x, unit / scales))
         residuals = np.empty(0)
         if wide:
             x = finished(conjugate(factor.times(conjugate(x), "x", adjoint=False)))
         elif rank == n < m:
             fitted = factor.times(c, "b", adjoint=False)
-            errors = combine(on, b.shape, Term(b, scales), Term(fitted, -scales))
+            errors = combine(on, b.shape, Term(b), Term(fitted, -1))
             with np.errstate(over="ignore"):
                 residuals = (measure(on, errors).squares / scales / scales).astype(real)
     return x, from_host(on, residuals.astype(real)), rank, s

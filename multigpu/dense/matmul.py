@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array
-from multigpu.dense.checks import check_block
+from multigpu.dense.checks import check_block, check_stacks
 from multigpu.dense.chunk import Chunk
 from multigpu.dense.combination import Term, combine
 from multigpu.dense.measures import measure
 from multigpu.dense.product import NotFinite, product
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
-from multigpu.runtime.arrays import finished
+from multigpu.runtime.arrays import finished, to_numpy
 from multigpu.runtime.operands import as_operand
 
 
@@ -45,10 +45,7 @@ def matmul(a: Any, b: Any, *, block: int | None = None) -> Array:
     shapes = f"their shapes are {a.shape} and {b.shape}"
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"a must have as many columns as b has rows, but {shapes}")
-    try:
-        np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"the stacks a and b must broadcast, but {shapes}") from None
+    check_stacks(a.shape, b.shape)
     on = Setting.of(a, b, block=check_block(block))
 
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
@@ -57,6 +54,8 @@ def matmul(a: Any, b: Any, *, block: int | None = None) -> Array:
         (c,), _ = over_stack(_matmul, [left, right], results=[Each((m, n))], flops=2 * m * n * k)
     else:
         c = on.run("matmul", lambda: _checked_product(on, left, right), 2 * m * n * k)
+    if a.ndim == b.ndim == 1:
+        return to_numpy(c)[0, 0]
     return finished(c[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)])
 
 

@@ -109,13 +109,11 @@ def _sizes(backend: Backend, region: Region, chunk: Array) -> tuple[Array, Array
     return sizes, diagonal, []
 
 
-def scales_for(largest: Array, dtype: DType) -> Array:
+def scales_for(largest: Array, dtype: DType, within: int = _IN_RANGE) -> Array:
     """Powers of two that bring these sizes near 1, where squares and float32 are safe."""
     limits = np.finfo(dtype)
     exponent = np.frexp(np.minimum(largest, limits.max))[1]
-    exponent = np.clip(
-        exponent * (abs(exponent) > _IN_RANGE), limits.minexp + 2, -limits.minexp - 2
-    )
+    exponent = np.clip(exponent * (abs(exponent) > within), limits.minexp + 2, -limits.minexp - 2)
     return np.ldexp(1.0, -exponent)
 
 
@@ -128,16 +126,22 @@ class Scaled(NamedTuple):
 
 
 def read(on: Setting, a: Array, mirror: Mirror | None = None) -> Scaled:
-    """With `mirror`, only the lower triangle of `a` is read."""
-    terms = (
-        [Term(a, band=LOWER), Term(a, trans=mirror, band=STRICTLY_UPPER)] if mirror else [Term(a)]
+    """A checked copy. With `mirror`, only the lower triangle of `a` is read."""
+    halves = Term(a, band=LOWER), Term(a, trans=mirror or "N", band=STRICTLY_UPPER)
+    terms, then = (
+        halves if mirror else [Term(a)],
+        drop_imaginary_diagonal if mirror == "C" else None,
     )
-    copy = combine(on, a.shape, *terms, then=drop_imaginary_diagonal if mirror == "C" else None)
-    sizes = measure(on, copy, "a")
-    if (scale := float(scales_for(sizes.largest.max(initial=0), on.dtype))) != 1:
-        copy = combine(on, a.shape, Term(copy, scale))
-        sizes = measure(on, copy)
-    return Scaled(copy, scale, sizes)
+    copy = combine(on, a.shape, *terms, then=then)
+    return Scaled(copy, 1, measure(on, copy, "a"))
+
+
+def in_range(on: Setting, a: Scaled, within: int = _IN_RANGE) -> Scaled:
+    """Entries that are negligible beside the largest may underflow."""
+    if (scale := float(scales_for(a.sizes.largest.max(initial=0), on.dtype, within))) == 1:
+        return a
+    copy = combine(on, a.array.shape, Term(a.array, scale))
+    return Scaled(copy, scale, measure(on, copy))
 
 
 def drop_imaginary_diagonal(backend: Backend, region: Region, columns: Array) -> None:

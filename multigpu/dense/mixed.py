@@ -12,7 +12,7 @@ from multigpu.backend.protocol import Array, Backend
 from multigpu.dense.cholesky import CHOLESKY
 from multigpu.dense.columns import Column, conjugated
 from multigpu.dense.lu import PIVOTED_LU
-from multigpu.dense.measures import Mirror, read
+from multigpu.dense.measures import Mirror, in_range, read
 from multigpu.dense.refinement import refine
 from multigpu.dense.schedule import Method
 from multigpu.dense.setting import Setting
@@ -51,7 +51,10 @@ def pays(on: Setting, b: Array) -> bool:
 
 def solve_mixed(on: Setting, kind: str, given: Array, b: Array) -> Array | None:
     """The solution for a vector or a matrix, or None if it takes a factor in double precision."""
-    a, single = read(on, given, _MIRRORS[kind]), np.dtype("F" if on.dtype.kind == "c" else "f")
+    a, single = (
+        in_range(on, read(on, given, _MIRRORS[kind])),
+        np.dtype("F" if on.dtype.kind == "c" else "f"),
+    )
     method, sweeps = (
         (CHOLESKY._replace(apply_panel=_apply_cholesky_panel), CHOLESKY_SWEEPS)
         if kind == "pos"

@@ -11,7 +11,7 @@ from multigpu.dense.butterfly import Butterfly
 from multigpu.dense.combination import Term, combine
 from multigpu.dense.eigh import diagonalize
 from multigpu.dense.householder import Reflections
-from multigpu.dense.measures import measure, read
+from multigpu.dense.measures import in_range, measure, read
 from multigpu.dense.polar import rounding_error, unitary_factor
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
@@ -23,7 +23,7 @@ _ATTEMPTS = 3
 
 def by_polar(on: Setting, given: Array, *, vectors: bool) -> tuple[Array, Array, Array]:
     """(u, s, vh), with s on the host."""
-    a, scale, sizes = read(on, given)
+    a, scale, sizes = in_range(on, read(on, given))
     n, norm = len(a), sizes.frobenius
     if not norm:
         u, vh = (combine(on, a.shape, diagonal=1) if vectors else None for _ in range(2))

@@ -21,8 +21,8 @@ from multigpu.dense.operand import Operand, View, multiply
 from multigpu.dense.setting import Setting
 from multigpu.dense.streaming import STEPS_AHEAD, Step, gate_after, stream
 from multigpu.runtime.layout import Layout, default_width
-from multigpu.runtime.plan import Chunks, Handle, Plan
-from multigpu.runtime.regions import Pieces, Region, spans
+from multigpu.runtime.plan import CLIENT, Chunks, Handle, Plan
+from multigpu.runtime.regions import Pieces, Region
 from multigpu.runtime.telemetry import Work, flops_in
 
 
@@ -57,7 +57,7 @@ def product(
         inner = count * m * n + x.moved(cut=1) + y.moved(cut=0)
         small = 4 * count * m * n <= k * max(m, n)
         if not on.site.as_dask or (small and inner <= min(rows, columns)):
-            handles, chunks = _by_inner(plan, x, y, _Output(False, checked))
+            handles, chunks = _by_inner(plan, on, x, y, _Output(False, checked))
         elif columns <= rows:
             handles, chunks = _by_columns(plan, on, x, y, _Output(False, checked))
         else:
@@ -137,15 +137,26 @@ def _chunk(backend: Backend, shard: Shard, index: int, steps: int, output: _Outp
     return output.of(backend, column.data)
 
 
-def _by_inner(plan: Plan, a: Operand, b: Operand, output: _Output) -> tuple[list[Handle], Chunks]:
+def _by_inner(
+    plan: Plan, on: Setting, a: Operand, b: Operand, output: _Output
+) -> tuple[list[Handle], Chunks]:
     m, n, dtype = a.shape[0], b.shape[1], a.view.dtype
     larger = a if m >= n else b.T
-    strips = larger.strips(plan) or [
-        (span, larger.nearest(plan, (slice(0, 1), span), turn=i))
-        for i, span in enumerate(spans(filter(None, larger.chunks[1])))
-    ]
-    most = max(1, plan.capacity // (4 * (m + n) * max(larger.chunks[1]) * dtype.itemsize))
-    plan.reserve(Counter({worker: 2 * m * n * dtype.itemsize for _, worker in strips}))
+    strips, brought = larger.strips(plan), 0
+    if not strips:
+        spread = on.site.as_dask and (on.block or larger.source.blocks[0, 0][1] == CLIENT)
+        if spread or len(larger.source.blocks) > 1:
+            layout, brought = on.columns(plan, larger.shape), m + n
+            strips = [(layout.span(j), layout.owner(j)) for j in range(layout.count)]
+        else:
+            whole = slice(0, larger.shape[1])
+            strips = [(whole, larger.nearest(plan, (slice(0, 1), whole), turn=0))]
+    widest = max(span.stop - span.start for span, _ in strips)
+    most = max(1, plan.capacity // (4 * (m + n) * widest * dtype.itemsize))
+    needs = Counter({worker: 2 * m * n * dtype.itemsize for _, worker in strips})
+    for span, worker in strips:
+        needs[worker] += brought * (span.stop - span.start) * dtype.itemsize
+    plan.reserve(needs, at_once=(2 * m * n + (m + n) * widest * most) * dtype.itemsize)
 
     partials = []
     for worker, group in groupby(sorted(strips, key=lambda strip: strip[1]), lambda s: s[1]):

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 from multigpu.backend.protocol import STRICTLY_LOWER, UPPER, Array, Trans
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.chunk import Chunk
+from multigpu.dense.conditioning import rank_noise
 from multigpu.dense.factor import Factor
 from multigpu.dense.householder import Reflections, factor_flops
 from multigpu.dense.setting import Setting
@@ -112,6 +113,7 @@ class QR(Factor[Reflections | Tree]):
             )
         triangle = self._triangle = self._triangle or self._stored.triangle()
         triangle.check_diagonal()
+        triangle.least_rcond = rank_noise(self.shape, self.dtype)
 
         def solve(sides: Array) -> Array:
             return triangle.solve(
@@ -148,7 +150,7 @@ def qr(a: Any, *, mode: str = "reduced", block: int | None = None) -> Any:
     block = check_matrix(a, block, square=False, stack=True)
     if a.ndim > 2:
         (m, n), k = a.shape[-2:], min(a.shape[-2:])
-        results = [Each((m, k)), Each((k, n))][mode == "r" :]
+        results = [Each((k, n))] if mode == "r" else [Each((m, k)), Each((k, n))]
         flops = len(results) * factor_flops(max(m, n), slice(0, k))
         *q, r = over_stack(_qr, [a], mode != "r", results=results, flops=flops)[0]
         return (*q, r) if q else r
@@ -160,7 +162,8 @@ def _qr(chunk: Chunk, with_q: bool, a: Array) -> tuple[list[Array], None]:
     backend, a = chunk.backend, chunk.load("a", a)
     (_, m, n), k, xp = a.shape, min(a.shape[1:]), chunk.backend.xp
     if not a.size:
-        return [chunk.shaped(x) for x in (chunk.empty(m, k), chunk.empty(k, n))][not with_q :], None
+        q, r = chunk.shaped(chunk.empty(m, k)), chunk.shaped(chunk.empty(k, n))
+        return [q, r] if with_q else [r], None
     scales = chunk.normalize(a)
     tau = backend.geqrf_stack(a)[:, :, None]
     r = chunk.shaped(chunk.clear(a[:, :k] * scales[:, None, None], keep=UPPER))

@@ -10,7 +10,11 @@ from multigpu.backend.protocol import LOWER, Array
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.chunk import Chunk
 from multigpu.dense.spreading import Each, over_stack
-from multigpu.runtime.operands import as_operand
+from multigpu.errors import OutOfMemoryError
+from multigpu.runtime.operands import as_operand, common_dtype
+from multigpu.runtime.site import site_of
+
+_MOST_ENTRIES = 2**31 - 1
 
 
 def tridiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
@@ -43,6 +47,7 @@ def tridiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, A
     """
     a = as_operand(a, "a")
     check_matrix(a, block, square=True, stack=True)
+    _check_size(a)
     n = a.shape[-1]
     results = [*_diagonals(n), Each((n, n))]
     d, e, q = over_stack(
@@ -83,12 +88,24 @@ def bidiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Ar
     """
     a = as_operand(a, "a")
     check_matrix(a, block, square=False, stack=True)
+    _check_size(a)
     (m, n), k = a.shape[-2:], min(a.shape[-2:])
     results = [*_diagonals(k), Each((m, k)), Each((k, n))]
     d, e, u, vh = over_stack(
         _bidiagonalize, [a], results=results, flops=6 * m * n * k, workspace=2 * m * n
     )[0]
     return d, e, u, vh
+
+
+def _check_size(a: Array) -> None:
+    """cuSOLVER has only 32-bit routines for these."""
+    entries, size = a.shape[-2] * a.shape[-1], common_dtype(a).itemsize
+    if entries > _MOST_ENTRIES and site_of(a).backend_name == "cuda":
+        raise OutOfMemoryError(
+            entries * size,
+            _MOST_ENTRIES * size,
+            "a GPU, within the 2^31 entries that cuSOLVER can reduce,",
+        )
 
 
 def _diagonals(n: int) -> list[Each]:

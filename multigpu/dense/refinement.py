@@ -30,9 +30,11 @@ def refine(
     (n, count), eps = given.shape, float(np.finfo(on.dtype).eps)
     given = combine(on, given.shape, Term(given))
     scales = scales_for(measure(on, given, "b").largest, on.dtype)
-    extra = [Term(np.random.default_rng(0).standard_normal((n, 1)), at=(0, count))] * probe
-    sides = combine(on, (n, count + probe), Term(given, np.r_[scales, [1] * probe]), *extra)
-    del given
+    terms = [Term(given, np.r_[scales, 1])]
+    if probe:
+        terms.append(Term(np.random.default_rng(0).standard_normal((n, 1)), at=(0, count)))
+    sides = combine(on, (n, count + len(terms) - 1), *terms)
+    del given, terms
 
     norm, lengths = a.sizes.one_norm, measure(on, sides).sums
     x, best, least = combine(on, sides.shape, Term(solve(sides))), None, math.inf

@@ -62,8 +62,8 @@ def factorize(
     in_flight = (STEPS_AHEAD + 1) * nbytes(0) * (layout.count > 1)
     roomy = plan.reserve(layout.needs(nbytes, in_flight), at_once=in_flight + nbytes(0))
 
-    def work(step: int, columns: list[int], own_flops: float = 0) -> Work:
-        rows, previous = layout.shape[0], [layout.span(step - 1)] if step else []
+    def work(step: int, columns: list[int], applies: bool = True, own_flops: float = 0) -> Work:
+        rows, previous = layout.shape[0], [layout.span(step - 1)] if applies else []
         flops = sum(method.apply_flops(rows, p, layout.span(j)) for p in previous for j in columns)
         return Work(step, flops_in(on.dtype, flops + own_flops), 2 * sum(map(nbytes, columns)))
 
@@ -127,7 +127,7 @@ def _steps(
         flops = method.factor_flops(layout.shape[0], layout.span(j)) * (j < layout.panels)
         done = plan.call(
             _panel, method, k, shards[owner], j, panel,
-            on=owner, work=work(k, [j] * (panel is not None), flops), priority=priority(k, 2),
+            on=owner, work=work(k, [j], panel is not None, flops), priority=priority(k, 2),
         )  # fmt: skip
         # Dask copies what others fetch and drops copies as it likes, so the result has its own key.
         top = reading.region(layout, j)[0].start

@@ -17,7 +17,7 @@ from multigpu.runtime.telemetry import flops_in
 
 LOPSIDED = 8
 """From this ratio of its sides, a matrix is cut along the longer one alone."""
-_WORTH_SPREADING = 2**22
+WORTH_SPREADING = 2**22
 
 
 class Setting(NamedTuple):
@@ -45,9 +45,9 @@ class Setting(NamedTuple):
     def columns(self, plan: Plan, shape: tuple[int, int]) -> Layout:
         """The block columns of a new matrix, which is not empty."""
         rows, columns = shape
-        if self.block or columns < LOPSIDED * rows:
+        if columns < LOPSIDED * rows or rows > (self.block or rows):
             return Layout.choose(shape, plan.backend_name, plan.workers, self.block)
         nbytes = math.prod(shape) * self.dtype.itemsize
         count = chunk_count(nbytes, plan.backend_name, len(plan.workers))
-        widths = even_sizes(columns, count if nbytes > _WORTH_SPREADING else 1)
+        widths = even_sizes(columns, count if self.block or nbytes > WORTH_SPREADING else 1)
         return Layout(shape, (0, *accumulate(widths)), tuple(plan.workers))

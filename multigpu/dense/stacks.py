@@ -93,7 +93,7 @@ class Worst(NamedTuple):
 
 def warn_of_worst(reports: Sequence[tuple[object, Worst | None]], dtype: DType) -> None:
     if worst := min((report for _, report in reports if report), default=None):
-        warn_if_ill_conditioned(worst.rcond, dtype, worst.batch_index)
+        warn_if_ill_conditioned(worst.rcond, float(np.finfo(dtype).eps), worst.batch_index)
 
 
 def inv(chunk: Chunk, a: Array) -> tuple[list[Array], Worst | None]:

@@ -36,6 +36,8 @@ class Stored:
 
     def __init__(self, site: Where, layout: Layout, columns: list[Handle], dtype: DType) -> None:
         self.site, self.layout, self.dtype = site, layout, dtype
+        self.least_rcond = float(np.finfo(dtype).eps)
+        """Below this, a solve warns."""
         self._columns: list[Handle] | None = columns
         self._summary: Summary | None = None
         self._rcond: float | None = None
@@ -122,7 +124,7 @@ class Stored:
         if check_condition:
             if self._rcond is None:
                 self._rcond = self._confirm(suspicion, sweeps) if suspicion else 1
-            warn_if_ill_conditioned(self._rcond, self.dtype)
+            warn_if_ill_conditioned(self._rcond, self.least_rcond)
         return x
 
     def sides(self, name: str, b: Array, kept: int) -> Sides:
@@ -136,7 +138,7 @@ class Stored:
         self, sweeps: Sequence[Sweep], b: Array, sides: Sides, *, probe: bool = False
     ) -> tuple[Array, Suspicion | None]:
         site = self.site if b is None else site_of(b, factor=self.site)
-        eps = float(np.finfo(self.dtype).eps) if probe else None
+        eps = self.least_rcond if probe else None
 
         def build(plan: Plan) -> tuple[Array, Suspicion | None]:
             columns = self.columns if site.backend is self.site.backend else self._copy_to(plan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -75,7 +76,9 @@ def decompose(on: Setting, a: Array, *, vectors: bool) -> tuple[Array, Array, Ar
     if a.ndim == 2 and k:
         too_large = on.block or max(m, n) > largest_on_one_device(on, _WORKSPACE + 3)
         if m != n and (too_large or max(m, n) >= 2 * k):
-            return on.run("svd", lambda: _through_qr(on, a, vectors), 6 * m * n * k + 14 * k**3)
+            return on.run(
+                "svd", lambda: _through_qr(on, a, vectors, decompose), 6 * m * n * k + 14 * k**3
+            )
         if too_large:
             spread = on.over_all_workers(n)
             u, s, vh = on.run(
@@ -90,10 +93,12 @@ def decompose(on: Setting, a: Array, *, vectors: bool) -> tuple[Array, Array, Ar
     return (pair[0], s, pair[1]) if vectors else (None, s, None)
 
 
-def _through_qr(on: Setting, a: Array, vectors: bool) -> tuple[Array, Array, Array]:
+def _through_qr(
+    on: Setting, a: Array, vectors: bool, of_square: Callable[..., Any]
+) -> tuple[Array, Array, Array]:
     wide = a.shape[0] < a.shape[1]
     with closing(factor_qr(on, a.T, "the transpose of a") if wide else factor_qr(on, a)) as factor:
-        u, s, vh = decompose(on, factor.r(), vectors=vectors)
+        u, s, vh = of_square(on, factor.r(), vectors=vectors)
         if not vectors:
             return u, s, vh
         u = factor.times(u, "u", adjoint=False)
@@ -109,8 +114,13 @@ def _svd(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
         scales = chunk.normalize(a)
         a = chunk.copied(a.swapaxes(1, 2)) if m < n else a
         u, s, vh, declined = backend.svd_stack(a, vectors=vectors)
-        for i in declined:
-            own = _declined(Setting(ProcessSite(backend), a.dtype), a[i], vectors)
+        for i in declined:  # large, and close to singular
+            on = Setting(ProcessSite(backend), a.dtype)
+            own = (
+                by_polar(on, a[i], vectors=vectors)
+                if m == n
+                else _through_qr(on, a[i], vectors, by_polar)
+            )
             s[i] = backend.asarray(own[1].astype(real))
             if vectors:
                 u[i], vh[i] = own[0], own[2]
@@ -118,12 +128,3 @@ def _svd(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
         if vectors and m < n:
             u, vh = vh.swapaxes(1, 2), u.swapaxes(1, 2)
     return [chunk.shaped(x) for x in (s, u, vh)[: 3 if vectors else 1]], None
-
-
-def _declined(on: Setting, a: Array, vectors: bool) -> tuple[Array, Array, Array]:
-    """A large matrix that is close to singular, on the device at hand."""
-    if a.shape[0] == a.shape[1]:
-        return by_polar(on, a, vectors=vectors)
-    with closing(factor_qr(on, a)) as factor:
-        u, s, vh = by_polar(on, factor.r(), vectors=vectors)
-        return factor.times(u, "u", adjoint=False) if vectors else None, s, vh

@@ -29,7 +29,8 @@ _CHILDREN = 8
 
 
 def is_tall(on: Setting, shape: tuple[int, int]) -> bool:
-    return not on.block and 0 < shape[1] <= min(_WIDEST, shape[0] // LOPSIDED)
+    """With a block, only a matrix of one block column is: nothing else would spread it."""
+    return 0 < shape[1] <= min(on.block or _WIDEST, shape[0] // LOPSIDED)
 
 
 class _Level(NamedTuple):
@@ -68,14 +69,13 @@ class Tree:
 
     def q(self, *, last_use: bool = False) -> Array:
         *lower, top = unless_closed(self._parts)[0]
-        q = top.q if lower or last_use or is_dask(top.q) else top.q.copy("K")
+        q = top.q if lower or last_use else _copy(top.q)
         for level in reversed(lower):
             q = _times_level(self._on, level, q, "Q", adjoint=False)
         return q
 
     def r(self) -> Array:
-        r = unless_closed(self._parts)[1]
-        return r if is_dask(r) else r.copy("K")
+        return _copy(unless_closed(self._parts)[1])
 
     def times(self, c: Array, name: str, *, adjoint: bool) -> Array:
         """Q c or Q^H c, for a vector or a matrix."""
@@ -91,12 +91,18 @@ class Tree:
         return Stored.as_given(self._on, unless_closed(self._parts)[1], UPPER)
 
 
+def _copy(x: Array) -> Array:
+    """Assigning to a Dask array changes that object, and none of its chunks."""
+    return x.copy() if is_dask(x) else x.copy("K")
+
+
 def _runs(plan: Plan, on: Setting, source: Source, least: int) -> list[tuple[int, str]]:
     """Each leaf's height and worker. Neighbouring chunks that lie together are joined."""
     m, n = map(sum, source.chunks)
     if not on.site.as_dask:
         return [(m, plan.workers[0])]
-    if len(source.chunks[0]) == 1 and (len(source.blocks) > 1 or source.blocks[0, 0][1] == CLIENT):
+    stays = len(source.blocks) == 1 and source.blocks[0, 0][1] != CLIENT and not on.block
+    if len(source.chunks[0]) == 1 and not stays:
         layout = on.columns(plan, (n, m))
         lying = [(height, layout.owner(j)) for j, height in enumerate(layout.widths)]
     else:

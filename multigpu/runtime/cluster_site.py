@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,11 +18,11 @@ from multigpu.backend.protocol import Array, BackendName, DType
 from multigpu.backend.select import cuda_backend
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.activity import Operation
-from multigpu.runtime.cluster import Workers
 from multigpu.runtime.graph import GraphPlan
 from multigpu.runtime.immediate import dask_array
 from multigpu.runtime.plan import Chunks, Handle, Plan, Result
 from multigpu.runtime.results import held_by_workers, with_display
+from multigpu.runtime.workers import Workers
 
 _ATTEMPTS = 3
 
@@ -49,7 +50,12 @@ class ClusterSite:
         self, operation: str, build: Callable[[GraphPlan], Result], flops: float = 0
     ) -> Result:
         with self.team.operation(operation, flops) as whole:
-            return self._attempt(operation, build, whole)
+            try:
+                return self._attempt(operation, build, whole)
+            except BaseException as error:
+                # A notebook keeps its last traceback, which would keep the steps' matrices.
+                traceback.clear_frames(error.__traceback__)
+                raise
 
     def _attempt(
         self, operation: str, build: Callable[[GraphPlan], Result], whole: Operation | None

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
-from dask.utils import format_bytes
-
 _NAMED_WORKERS = 4
 
 
@@ -32,8 +30,14 @@ class Facts(NamedTuple):
         )
 
 
+def _scaled(amount: float, base: int, units: list[str]) -> str:
+    while amount >= 999.5 and len(units) > 1:
+        amount, units = amount / base, units[1:]
+    return f"{amount:.3g} {units[0]}"
+
+
 def in_bytes(count: float) -> str:
-    return format_bytes(int(count)).replace("kiB", "KiB")
+    return _scaled(count, 1024, ["B", *(f"{prefix}iB" for prefix in "KMGTP")])
 
 
 def in_seconds(seconds: float) -> str:
@@ -45,11 +49,7 @@ def in_seconds(seconds: float) -> str:
 
 
 def per_second(amount: float, unit: str) -> str:
-    for prefix in ("", "k", "M", "G", "T", "P"):
-        if amount < 999.5 or prefix == "P":
-            break
-        amount /= 1000
-    return f"{amount:.3g} {prefix}{unit}/s"
+    return _scaled(round(amount), 1000, [f"{prefix}{unit}/s" for prefix in ("", *"kMGTP")])
 
 
 def counted(count: int, noun: str) -> str:

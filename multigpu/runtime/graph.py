@@ -15,13 +15,13 @@ from distributed import Future
 from multigpu.backend.protocol import Array
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.activity import Drawing, Operation, current
-from multigpu.runtime.cluster import Workers
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
 from multigpu.runtime.plugin import ask, run_task
 from multigpu.runtime.supervisor import ANNOTATION, FIXED, MOVABLE
 from multigpu.runtime.telemetry import NO_WORK, Label, Work
+from multigpu.runtime.workers import Workers
 
 _ATTEMPTS = 3
 _EMBEDDED_BYTES = 2**22

@@ -17,12 +17,12 @@ from multigpu.backend.cuda.driver import visible_gpus
 from multigpu.runtime.cluster import (
     STALL_TIMEOUT,
     Cluster,
-    Workers,
     check_stall_timeout,
     workers_of,
 )
 from multigpu.runtime.operands import check_choice, positive_integer
 from multigpu.runtime.plugin import BackendPlugin
+from multigpu.runtime.workers import Workers
 
 _POOL_SHARE = 0.9
 """Of a GPU, for its workers' pools. Contexts and libraries need the rest."""

@@ -81,9 +81,6 @@ class Layout:
     def owner(self, j: int) -> str:
         return self.workers[j % len(self.workers)]
 
-    def columns_of(self, worker: str) -> range:
-        return range(self.workers.index(worker), self.count, len(self.workers))
-
     def shares(self, indices: Iterable[int]) -> dict[str, list[int]]:
         """These columns, by owner."""
         shares: dict[str, list[int]] = {}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import gc
 import logging
+import signal
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -51,6 +53,9 @@ class BackendPlugin(WorkerPlugin):
             is_device_object.register(Parcel)(Parcel.is_on_gpu)
         elif self._blas_threads:
             process.tune(self._blas_threads)
+        if worker.nanny and threading.current_thread() is threading.main_thread():
+            # Jupyter and terminals interrupt a whole process group. Stopping is the nanny's job.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._transfers, self._identity = Transfers(worker), self.identity()
         worker.metrics[METRIC] = self._vitals
         self._chores = PeriodicCallback(self._tidy, _TIDY_MILLISECONDS)

@@ -14,8 +14,8 @@ from distributed import Scheduler, futures_of
 from multigpu.backend.protocol import Array
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.activity import Operation, latest
-from multigpu.runtime.cluster import Workers
 from multigpu.runtime.facts import Facts, holdings, timing
+from multigpu.runtime.workers import Workers
 
 
 def held_by_workers(team: Workers, futures: Sequence[Any]) -> dict[str, int]:

@@ -8,10 +8,10 @@ import scipy.linalg
 from distributed import WorkerPlugin
 
 import multigpu as mg
-from multigpu.runtime.cluster import Workers
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.parcel import Parcel
 from multigpu.runtime.room import Room
+from multigpu.runtime.workers import Workers
 from tests.support import (
     backward_error,
     definite,
@@ -76,6 +76,23 @@ def test_the_largest_piece_that_a_worker_holds(team, call, entries):
 def test_the_largest_piece_of_a_tall_matrix(team):
     a = mg.asarray(random((800, 10)), chunks=(100, 10))
     assert largest_piece(team, lambda: mg.svd(a))[0] <= 100 * 10
+
+
+def test_a_block_spreads_a_product_with_a_vector(team):
+    a, x = random((N, N)), mg.asarray(np.ones(N), chunks=-1)
+    assert is_near(
+        largest_piece(team, lambda: mg.matmul(a, x, block=BLOCK))[1], a.sum(axis=1), float
+    )
+
+
+def test_a_kept_error_keeps_no_copies(team):
+    a = mg.asarray(np.diag(np.r_[np.ones(7), np.nan]))
+    errors = []
+    for call in (mg.LDL, mg.eigh, lambda a, block: mg.matmul(a, a, block=block)):
+        with pytest.raises(ValueError, match="nan") as caught:
+            call(a, block=4)
+        errors.append(caught)
+    assert eventually(lambda: all("asarray" in key[0] for key in stored_keys(team)))
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import scipy.io
@@ -137,3 +139,12 @@ def test_solve_reads_the_lower_triangle(place, shape, assume_a):
     a = g + (adjoint(g) if assume_a == "her" else g.swapaxes(-2, -1)) + 20 * np.eye(shape[-1])
     x = mg.solve(place.put(lower_only(a)), b, assume_a=assume_a, block=8)
     assert is_near(x, np.linalg.solve(a, b), float)
+
+
+@pytest.mark.parametrize("decades", [6, 200])
+def test_graded_matrices_keep_their_small_entries(here, decades):
+    d = np.logspace(decades, -decades, 60) * (-1) ** np.arange(60)
+    f = mg.LDL(here.put(np.diag(d)), block=8)
+    assert f.slogdet() == pytest.approx((1, 0), abs=1e-10)
+    with warnings.catch_warnings(action="ignore", category=mg.IllConditionedWarning):
+        assert np.allclose(mg.to_numpy(f.solve(d)), 1, rtol=1e-14, atol=0)

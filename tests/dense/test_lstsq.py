@@ -76,3 +76,19 @@ def test_extreme_scales(here):
 def test_bad_input(a, b, options, message):
     with pytest.raises(ValueError, match=message):
         mg.lstsq(a, b, **options)
+
+
+@pytest.mark.parametrize("rows", [100, 300_000])
+def test_single_precision_keeps_good_columns_and_drops_dependent_ones(here, rows):
+    t = np.linspace(0, 100, rows, dtype="f4")
+    x, _, rank, _ = mg.lstsq(here.put(np.c_[np.ones_like(t), t, t]), 3 + 2 * t)
+    assert rank == 2
+    assert np.allclose(mg.to_numpy(x), [3, 1, 1], rtol=1e-3)
+
+
+def test_the_ends_of_the_range(here):
+    assert mg.to_numpy(mg.lstsq(here.put(np.ones((4, 1))), np.full(4, 1e308))[0]) == pytest.approx(
+        1e308
+    )
+    tiny = np.array([[1, 0], [0, 1e-10], [0, 0]]) * 1e-297
+    assert np.allclose(mg.to_numpy(mg.lstsq(here.put(tiny), 100 * tiny.sum(axis=1))[0]), 100)

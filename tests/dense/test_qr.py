@@ -49,8 +49,8 @@ def test_panels_by_products_or_else_by_columns(here, monkeypatch, dtype, kind):
     )
     a = {
         "random": random((200, 40), dtype),
-        "graded": with_singular_values((200, 16), spectra(16, dtype)["graded"], dtype),
-        "rotation": np.roll(np.eye(200, 16), 1, axis=1),
+        "graded": with_singular_values((100, 16), spectra(16, dtype)["graded"], dtype),
+        "rotation": np.roll(np.eye(100, 16), 1, axis=1),
         "triangular": np.triu(random((200, 40), dtype)) - 8 * np.eye(200, 40),
     }[kind].astype(dtype)
     check(a, *mg.qr(here.put(a), block=16))
@@ -172,3 +172,36 @@ def test_nan_is_located(place, shape, block, chunks):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(mg.QR(random((5, 3))))
+
+
+@pytest.mark.parametrize("rows", [12, 1000])
+def test_a_repeated_column_always_warns(here, rows):
+    for seed in range(30):
+        a = random((rows, 3), seed=seed)
+        a[:, 2] = a[:, 0]
+        with pytest.raises((mg.IllConditionedWarning, mg.SingularMatrixError)):  # as an error
+            mg.QR(here.put(a)).solve(np.ones(rows))
+
+
+def test_assigning_to_q_or_r_leaves_the_factor_alone(place):
+    a = random((40, 2))
+    f = mg.QR(place.put(a, -1))
+    for x in (f.Q, f.R):
+        x[0, 0] = 777
+    check(a, f.Q, f.R)
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 3), (40, 1)])
+def test_a_column_whose_length_overflows_is_an_error(here, shape):
+    a = np.ones(shape, "f4")
+    a[:, -1] = 3e38
+    with pytest.raises(np.linalg.LinAlgError, match="overflows"):
+        mg.qr(here.put(a), block=1)
+
+
+@pytest.mark.parametrize("chunks", [(100, 8), -1])
+def test_a_block_wider_than_a_tall_matrix_still_spreads_it(team, chunks):
+    a = random((400, 8))
+    q, r = mg.qr(mg.asarray(a, chunks=chunks), block=16)
+    assert q.numblocks[0] >= len(team.devices)
+    check(a, q, r)

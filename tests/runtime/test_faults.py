@@ -166,6 +166,14 @@ def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster, leaves_noth
     assert solves()
 
 
+def test_workers_outlive_an_interrupt_of_their_process_group(cluster):
+    pids = cluster.client.run(os.getpid)
+    for pid in pids.values():
+        os.kill(pid, signal.SIGINT)
+    assert solves()
+    assert cluster.client.run(os.getpid) == pids
+
+
 def test_twenty_factorizations_and_some_failures_leave_memory_flat(leaves_nothing):
     for i in range(20):
         with (mg.LU, mg.Cholesky)[i % 2](mg.asarray(definite(96)), block=32) as f:

@@ -64,7 +64,7 @@ def test_columns_are_dealt_in_turn():
     assert layout.edges == (0, 2, 4, 5, 7, 9)
     assert layout.panels == 3
     assert [layout.owner(j) for j in range(layout.count)] == list("abcab")
-    assert list(layout.columns_of("b")) == [1, 4]
+    assert layout.shares(range(layout.count))["b"] == [1, 4]
 
 
 def test_a_small_matrix_is_not_worth_spreading_unless_asked():

@@ -41,5 +41,5 @@ def eigh(handle: int, a: Array, vectors: bool) -> Array:
         failed = bool(info.any())
     if failed:
         raise not_converged("cuSOLVER's eigensolver")
-    put_in_order(values, *[a] * vectors, descending=False)
+    put_in_order(values, [a] if vectors else [], descending=False)
     return values

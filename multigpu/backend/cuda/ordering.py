@@ -7,7 +7,7 @@ import cupy
 from multigpu.backend.protocol import Array
 
 
-def put_in_order(values: Array, *vectors: Array, descending: bool) -> None:
+def put_in_order(values: Array, vectors: list[Array], *, descending: bool) -> None:
     """Sort each row of `values`, and the columns of the stacks `vectors` with it, in place."""
     keys = -values if descending else values
     if (wrong := cupy.flatnonzero((keys[:, 1:] < keys[:, :-1]).any(axis=1))).size:

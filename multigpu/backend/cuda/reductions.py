@@ -12,7 +12,6 @@ from multigpu.backend.cuda.staging import read_integer
 from multigpu.backend.protocol import Array
 
 _SMALL = 128
-_MOST_ENTRIES = 2**31 - 1
 
 
 def _call(handle: int, name: str, like: Array, *arguments: Array, asked: int | None = None) -> None:
@@ -28,11 +27,6 @@ def _call(handle: int, name: str, like: Array, *arguments: Array, asked: int | N
 
 def _diagonals(a: Array) -> Array:
     """d and e, of the same length: cuSOLVER may write a last entry of e."""
-    if a[0].size > _MOST_ENTRIES:
-        raise ValueError(
-            f"cuSOLVER reduces matrices of fewer than 2^31 entries, not of shape {a.shape[1:]}; "
-            "use mg.eigh or mg.svd, which have no such limit"
-        )
     return cupy.empty((2, len(a), a.shape[2]), np.finfo(a.dtype).dtype)
 
 

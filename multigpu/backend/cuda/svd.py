@@ -34,7 +34,7 @@ def svd(handle: int, a: Array, vectors: bool) -> Svd:
         while left:
             i = left.pop()
             _qr_iteration(handle, a[i], u[i], s[i], vh[i], vectors)
-    put_in_order(s, *[u, vh.swapaxes(1, 2)] * vectors, descending=True)
+    put_in_order(s, [u, vh.swapaxes(1, 2)] if vectors else [], descending=True)
     return Svd(u, s, vh, left) if vectors else Svd(None, s, None, left)
 
 

@@ -1,0 +1,1 @@
+"""Watching and measuring work. Widgets, pandas and Matplotlib are imported at their first use."""

@@ -1,0 +1,64 @@
+"""The monitor's small drawings, as inline SVG and HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from multigpu.notebook.markup import Html, tag
+from multigpu.notebook.watcher import SAMPLES
+from multigpu.runtime.activity import Drawing
+
+_MAP_PIXELS = 150
+_HUES = 210, 32, 150, 275, 185, 335, 80, 240
+
+
+def colour(number: int) -> str:
+    """At a lightness that shows on white and on black. Later hues are a golden angle apart."""
+    hue = _HUES[number] if number < len(_HUES) else 137.5 * number % 360
+    return f"hsl({hue:.0f} 66% 53%)"
+
+
+def bar(share: float | None, kind: str = "") -> Html:
+    if share is None:
+        return tag("span", f"mg-bar mg-unknown {kind}")
+    return tag("span", f"mg-bar {kind}", tag("i", "", style=f"width:{min(max(share, 0), 1):.1%}"))
+
+
+def sparkline(values: Sequence[float | None], top: float) -> Html:
+    """The newest value is at the right edge. Unknown ones are left out."""
+    points = [
+        (SAMPLES - len(values) + i, 19 - 18 * min(max(value, 0) / (top or 1), 1))
+        for i, value in enumerate(values)
+        if value is not None
+    ]
+    line = " ".join(f"{x},{y:.1f}" for x, y in points)
+    area = f'<polygon points="{points[0][0]},20 {line} {points[-1][0]},20"/>' if points else ""
+    return Html(
+        f'<svg class="mg-spark" viewBox="0 0 {SAMPLES - 1} 20" preserveAspectRatio="none" '
+        f'aria-hidden="true">{area}<polyline points="{line}"/></svg>'
+    )
+
+
+def matrix_map(drawing: Drawing, finished: int, colours: Mapping[str, str]) -> Html:
+    """Each block column in its owner's colour: solid where it is final, and pale elsewhere."""
+    layout, (rows, columns) = drawing.layout, drawing.layout.shape
+    # A very tall or wide matrix would be a line.
+    across, down = (_MAP_PIXELS * max(side / max(rows, columns), 0.25) for side in (columns, rows))
+    edge, shapes = layout.edges[finished], []
+    for j in range(layout.count):
+        span, fill = layout.span(j), colours.get(layout.owner(j), "gray")
+        top = span.start if drawing.lower else 0
+        final = rows if j < finished or finished == layout.panels else max(top, edge)
+        for start, stop, opacity in (
+            (top, final, 1),
+            (final, rows, 0.6 if j == finished else 0.22),
+        ):
+            if start < stop:
+                x, y = span.start * across / columns, start * down / rows
+                width, height = layout.widths[j] * across / columns, (stop - start) * down / rows
+                shapes.append(
+                    f'<rect x="{x:.2f}" y="{y:.2f}" width="{width - 0.7 * (width > 4):.2f}" '
+                    f'height="{height:.2f}" fill="{fill}" opacity="{opacity}"/>'
+                )
+    size = f'width="{across:.0f}" height="{down:.0f}" role="img" aria-label="map of the matrix"'
+    return Html(f'<svg class="mg-matrix" {size}>{"".join(shapes)}</svg>')

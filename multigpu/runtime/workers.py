@@ -1,0 +1,111 @@
+"""A client's workers: who they are, where new work goes, and what is running on them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import dask
+from distributed import Client
+
+from multigpu.backend.protocol import BackendName
+from multigpu.errors import WorkerLostError
+from multigpu.runtime import links
+from multigpu.runtime.activity import Activity, Operation, current
+from multigpu.runtime.operands import positive_integer
+from multigpu.runtime.plugin import BackendPlugin, ask
+from multigpu.runtime.progress_bar import progress_bar
+from multigpu.runtime.supervisor import ANNOTATION, MOVABLE, Supervisor
+from multigpu.runtime.vitals import gather_vitals
+from multigpu.runtime.watchdog import Watchdog
+
+
+class Workers:
+    """A client's workers, each with a backend, and the watchdog for waiting on them."""
+
+    def __init__(self, client: Client, plugin: BackendPlugin, stall_timeout: float) -> None:
+        if client.asynchronous:
+            raise ValueError("multigpu needs a synchronous Client; leave out asynchronous=True")
+        self.client = client
+        self.watchdog = Watchdog(client, stall_timeout)
+        self.activity = Activity()
+        self.closings = 0
+        """How often a `Cluster` of these has been closed. A borrowed client stays open."""
+        self.chosen: ContextVar[Sequence[str] | None] = ContextVar("chosen", default=None)
+        self.known: dict[str, dict[str, Any]] = {}
+        self._capacities: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self.watchdog.call(lambda: client.register_plugin(Supervisor()))
+        self.watchdog.call(lambda: client.register_plugin(plugin))
+        client.multigpu_workers = self
+
+    def run(self, function: Callable[..., Any], *args: object, on: Sequence[str]) -> dict[str, Any]:
+        return self.watchdog.call(lambda: self.client.run(function, *args, workers=list(on)))
+
+    def vitals(self) -> dict[str, dict[str, Any]]:
+        return self.watchdog.ask_scheduler(gather_vitals)
+
+    @contextmanager
+    def operation(self, name: str, flops: float) -> Iterator[Operation | None]:
+        """A new operation, or None inside another, of which this is then a step."""
+        if current.get():
+            yield None
+            return
+        with self.activity.begin(name, flops) as operation, progress_bar(operation, self.vitals):
+            yield operation
+
+    def addresses(self) -> set[str]:
+        return set(self.watchdog.call(self.client.nthreads))
+
+    def roster(self) -> list[dict[str, Any]]:
+        """Every worker's identity, in the order of their names. Waits for there to be one."""
+        deadline = time.monotonic() + self.watchdog.patience
+        while not (addresses := self.addresses()):
+            if time.monotonic() > deadline:
+                raise WorkerLostError("the cluster has no workers; start some, or see their logs")
+            time.sleep(0.1)
+        with self._lock:
+            if addresses != set(self.known):
+                self.known = self._meet(sorted(addresses))
+            return sorted(self.known.values(), key=lambda w: (len(w["worker"]), w["worker"]))
+
+    def _meet(self, addresses: list[str]) -> dict[str, dict[str, Any]]:
+        known = self.run(ask, "identity", on=addresses)
+        backends = {worker["backend"] for worker in known.values()}
+        if len(backends) > 1:
+            raise ValueError("the cluster mixes Dask-CUDA workers with others; use one kind")
+        if backends == {"cuda"}:
+            links.link(lambda function, *args: self.run(function, *args, on=addresses))
+        rooms = self.run(ask, "room", on=addresses)
+        self._capacities.update({address: room.capacity for address, room in rooms.items()})
+        return known
+
+    def capacity(self, addresses: Sequence[str]) -> int:
+        return min(self._capacities[address] for address in addresses)
+
+    @property
+    def backend(self) -> BackendName:
+        return next(iter(self.known.values() or self.roster()))["backend"]
+
+    @contextmanager
+    def using(self, workers: int) -> Iterator[None]:
+        roster = self.roster()
+        if positive_integer("workers", workers) > len(roster):
+            raise ValueError(f"cannot use {workers} workers: the cluster has {len(roster)}")
+        token = self.chosen.set([worker["worker"] for worker in roster[:workers]])
+        addresses = [worker["address"] for worker in roster[:workers]]
+        try:
+            with dask.annotate(workers=addresses, **{ANNOTATION: MOVABLE}):
+                yield
+        finally:
+            self.chosen.reset(token)
+
+    def placement(self) -> list[str]:
+        """The addresses of the workers that new work goes to."""
+        roster, chosen = self.roster(), self.chosen.get()
+        in_use = [worker for worker in roster if chosen is None or worker["worker"] in chosen]
+        return [worker["address"] for worker in in_use or roster[: len(chosen or ())]]

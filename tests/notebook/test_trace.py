@@ -1,0 +1,75 @@
+import json
+from itertools import groupby, pairwise
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import multigpu as mg
+from tests.support import definite, random
+
+
+def test_a_trace_holds_its_block_and_nothing_else(place):
+    a = place.put(definite(96))
+    mg.LU(a, block=16)
+    with mg.trace() as t:
+        mg.Cholesky(a, block=16)
+    mg.QR(a, block=16)
+    frame = t.to_frame()
+    assert set(frame.operation) - {"transfer"} == {"cholesky"}
+    assert frame.flops.sum() == pytest.approx(96**3 / 3)
+    panels = frame[frame.task == "panel"]
+    assert list(panels.step) == list(range(6))
+    assert (panels.start.to_numpy()[1:] >= panels.end.to_numpy()[:-1] - 1e-3).all()
+    assert frame.start.min() == 0 and (frame.seconds >= 0).all()
+    workers = len(place.cluster.devices) if place.cluster else 1
+    assert frame.worker.nunique() == workers
+    assert (frame[frame.stream == "transfers"].bytes.sum() > 0) == (workers > 1)
+    streams = {"main", "panel", "update 1", "update 2"} if place.on_gpu else {"main"}
+    assert set(frame.stream) - {"transfers"} <= streams
+    assert set(panels.stream) == {"panel" if place.on_gpu else "main"}
+
+
+def test_single_calls_and_nested_traces(here):
+    with mg.trace() as outer:
+        mg.expm(here.put(random((5, 3, 3))))
+        with mg.trace() as inner:
+            mg.LU(here.put(random((9, 9))))
+    assert list(inner.to_frame().operation) == ["lu"]
+    assert list(outer.to_frame().operation) == ["expm", "lu"]
+
+
+def test_the_file_is_a_chrome_trace_and_the_plot_has_every_lane(team, tmp_path):
+    with mg.trace() as t:
+        mg.LU(mg.asarray(random((96, 96)), chunks=24), block=16)
+    t.save(tmp_path / "run.json")
+    records, frame = json.loads((tmp_path / "run.json").read_text())["traceEvents"], t.to_frame()
+    slices = sorted((r["tid"], r["ts"], r["dur"]) for r in records if r["ph"] == "X")
+    assert len(slices) == len(frame)
+    for _, own in groupby(slices, lambda s: s[0]):  # Perfetto drops slices that overlap
+        assert all(a[1] + a[2] <= b[1] for a, b in pairwise(own))
+    named = {r["tid"] for r in records if r["name"] == "thread_name"}
+    assert named == {tid for tid, *_ in slices}
+    with pytest.raises(FileExistsError):
+        t.save(tmp_path / "run.json")
+    t.save(str(tmp_path / "run.json"), overwrite=True)
+    ax = t.plot(Figure().subplots())
+    assert len(ax.get_yticks()) == len(frame.groupby(["worker", "stream"]))
+
+
+def test_empty_unfinished_and_failed_blocks(no_cluster, tmp_path):
+    with mg.trace() as t, pytest.raises(ValueError, match="once its block has ended"):
+        t.to_frame()
+    assert t.to_frame().empty
+    assert not t.plot(Figure().subplots()).collections
+    with pytest.raises(ValueError, match=r"\.json"):
+        t.save(tmp_path / "run.txt")
+    with pytest.raises(mg.SingularMatrixError), mg.trace() as t:
+        mg.solve(np.ones((2, 2)), [1, 1])
+    assert "lu" in set(t.to_frame().operation)
+
+
+def test_a_trace_that_overflows_says_so(no_cluster, monkeypatch):
+    monkeypatch.setattr("multigpu.notebook.trace.HISTORY", 3)
+    with pytest.warns(UserWarning, match="last 3 tasks"), mg.trace():
+        mg.LU(np.eye(4), block=1)
