@@ -17,7 +17,11 @@ from multigpu.dense.schedule import Method
 from multigpu.runtime.cluster_site import ClusterSite
 from multigpu.runtime.plan import Plan
 
-HEIGHTS = {2048: (2048, 4096, 16384, 49152, 131072), 4096: (4096, 8192, 49152), 8192: (8192,)}
+HEIGHTS = {
+    2048: (2048, 4096, 16384, 49152, 131072),
+    4096: (4096, 8192, 49152, 131072),
+    8192: (8192,),
+}
 _SUSTAINED_FLOPS = 1.5e13
 """A GPU under steady load is slower than in a single call."""
 

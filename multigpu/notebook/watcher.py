@@ -16,6 +16,7 @@ _SMOOTHING = 3
 """Tasks end in lumps, so a rate is taken over this many heartbeats."""
 _SILENT_SECONDS = 5
 _EVENTS, _ENDED = 4, 4
+_UNHAPPY = "failed", "cancelled"
 _BRIEF_SECONDS = 1
 """An operation that only moves data is listed if it takes longer."""
 _LAZY_SECONDS = 3
@@ -102,7 +103,9 @@ class Watcher:
         vitals = {address: own for address, own in vitals.items() if "time" in own}
         self._update_workers(vitals)
         jobs = [(name, job) for own in vitals.values() for name, job in own["jobs"].items()]
-        worth = [o for o in operations if o.flops or o.error or o.seconds > _BRIEF_SECONDS]
+        worth = [
+            o for o in operations if o.flops or o.state in _UNHAPPY or o.seconds > _BRIEF_SECONDS
+        ]
         ended = [o for o in worth if o.ended is not None][-_ENDED:]
         shown = [*reversed(ended + [o for o in worth if o.ended is None])]
         # Workers forget old jobs, and take theirs along when they die.
