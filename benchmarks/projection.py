@@ -1,12 +1,14 @@
 """The real Cholesky and LU plans, replayed in simulated time on GPUs that are not at hand.
 
 A worker runs one task at a time. A GPU runs one block column's kernels at a time, panels first. A
-worker sends one panel at a time, and the scheduler handles one task at a time.
+worker sends one panel at a time, and the scheduler handles one task at a time. Workers that share a
+GPU take turns on it, whatever their streams' priorities.
 """
 
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,6 +30,7 @@ N = 131072
 LINKS = {"300 GB/s": 300e9, "25 GB/s": 25e9}
 COPY_BYTES_PER_SECOND = 2e12
 """Within one GPU, read and written."""
+TIME_SLICE_SECONDS = 2e-3
 
 
 @dataclass(eq=False)
@@ -93,11 +96,9 @@ class Replay:
         self.method, self.link, self.times, self.env = method, link, times, simpy.Environment()
         plan, a = RecordingPlan(workers), np.broadcast_to(0.0, (n, n))
         self.layout, _ = factorize(plan, Setting(None, a.dtype), method, a, "a")
-        self.calls, only = plan.calls, simpy.PriorityResource(self.env)
-        self.threads = {w: simpy.PriorityResource(self.env) for w in plan.workers}
-        self.gpus = {w: simpy.PriorityResource(self.env) if link else only for w in plan.workers}
-        self.links = (
-            {w: simpy.PriorityResource(self.env) for w in plan.workers} if link else self.gpus
+        self.calls, self.shared = plan.calls, None if link else simpy.Resource(self.env)
+        self.threads, self.gpus, self.links = (
+            {worker: simpy.PriorityResource(self.env) for worker in plan.workers} for _ in range(3)
         )
         self.scheduler = simpy.PriorityResource(self.env)
         self.ready: dict[int, Any] = {}
@@ -115,7 +116,14 @@ class Replay:
                 yield after
             with resource.request(priority) as turn:
                 yield turn
-                yield self.env.timeout(seconds)
+                if not (self.shared and resource in self.gpus.values()):
+                    yield self.env.timeout(seconds)
+                    return
+                slices = math.ceil(seconds / TIME_SLICE_SECONDS)
+                for _ in range(slices):
+                    with self.shared.request() as own:
+                        yield own
+                        yield self.env.timeout(seconds / slices)
 
         return self.env.process(holding())
 
@@ -136,9 +144,10 @@ class Replay:
         latency, j = self.times.latency, panel.args[3]
         yield self.env.timeout(max(0, latency["other worker"] - latency["same worker"]))
         nbytes = 8 * (self.layout.shape[0] - self.layout.edges[j]) * self.layout.widths[j]
-        yield self._hold(
-            self.links[panel.worker], nbytes / (self.link or COPY_BYTES_PER_SECOND), -1
-        )
+        if self.link:
+            yield self._hold(self.links[panel.worker], nbytes / self.link)
+        else:
+            yield self._hold(self.gpus[to.worker], nbytes / COPY_BYTES_PER_SECOND, -1)
 
     def _applying(self, k: int, j: int) -> float:
         layout = self.layout

@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.support import eventually
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -42,7 +43,11 @@ class Notebook:
         )
 
     def run(self, index):
-        """Start a cell, without waiting for it."""
+        """Start a cell, without waiting for it. One sent too soon after an error is aborted."""
+        self.page.wait_for_function(f"{KERNEL}?.status === 'idle'", timeout=60_000)
+        self.page.evaluate(
+            f"{KERNEL}.requestExecute({{code: '', silent: true}}).done.then(() => 0)"
+        )
         self.page.evaluate(
             "i => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
         )
@@ -88,10 +93,6 @@ def notebook_in_lab(folder, cells, **page_options):
             browser = playwright.chromium.launch(executable_path=BROWSER, args=OFFLINE)
             page = browser.new_page(**{"viewport": {"width": 1400, "height": 1400}, **page_options})
             page.goto(f"{url}lab/tree/test.ipynb?token={token}")
-            status = (
-                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
-            )
-            page.wait_for_function(f"{status} === 'idle'", timeout=60_000)
             yield Notebook(page)
             browser.close()
     finally:
