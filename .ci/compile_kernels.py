@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle
 
 from cuda.bindings import nvrtc
 
@@ -25,8 +26,12 @@ def compile_for(architecture: int, program: Program) -> str | None:
 
 
 def main() -> int:
-    jobs = [(75, program) for program in every_program(tensor=False)]
-    jobs += [(90, program) for program in every_program(tensor=True)]
+    # The many variants of the band kernel have no code for one architecture, so they alternate.
+    bands = (p for p in every_program(tensor=True) if p.file == "banded.cu")
+    jobs = list(zip(cycle((75, 90, 90)), bands))
+    for architecture in (75, 90):
+        others = (p for p in every_program(tensor=architecture == 90) if p.file != "banded.cu")
+        jobs += [(architecture, program) for program in others]
     with ProcessPoolExecutor() as pool:
         failures = [log for log in pool.map(compile_for, *zip(*jobs, strict=True)) if log]
     print(*failures, sep="\n")

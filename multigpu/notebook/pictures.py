@@ -51,7 +51,7 @@ def matrix_map(drawing: Drawing, finished: int, colours: Mapping[str, str]) -> H
         final = rows if j < finished or finished == layout.panels else max(top, edge)
         for start, stop, opacity in (
             (top, final, 1),
-            (final, rows, 0.6 if j == finished else 0.22),
+            (final, rows, 0.6 if j == finished else 0.3),
         ):
             if start < stop:
                 x, y = span.start * across / columns, start * down / rows

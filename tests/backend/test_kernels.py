@@ -19,9 +19,9 @@ def put(no_cluster):
         yield cupy.asarray
 
 
-@pytest.mark.parametrize("n", [3, 4, 7, 20, 67])
+@pytest.mark.parametrize("n", [3, 5, 7, 20, 67])
 def test_expm(put, dtype, n):
-    dtype = "complex128" if n == 4 and dtype == "float64" else dtype  # a thread for each row
+    dtype = "complex128" if n == 5 and dtype == "float64" else dtype  # a thread for each row
     g = random((5, n, n), dtype)
     a = (g - g.conj().swapaxes(1, 2)) * np.array([0.01, 0.3, 6, 1, 1], dtype)[:, None, None]
     a[4, 0, 0] = np.nan

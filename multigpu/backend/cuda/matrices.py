@@ -15,6 +15,7 @@ from multigpu.backend.protocol import WHOLE, Array, Band, DType, is_column_major
 
 _ALIGNMENT = 16
 """Columns start on a multiple of this many entries, which cuBLAS's fastest kernels need."""
+_pack, _SOURCE = struct.Struct("Q6q").pack, np.dtype("V56")
 
 
 def empty(rows: int, columns: int, dtype: DType) -> Array:
@@ -36,7 +37,7 @@ def _over(name: str, a: Array, dtype: DType, band: Band, *arguments: object) -> 
     if a.dtype != dtype:  # CuPy's threads run along the last axis
         a = a.T.astype(dtype).T if is_column_major(a) else a.astype(dtype)
     strides = (stride // a.itemsize for stride in a.strides)
-    source = np.frombuffer(struct.pack("Q6q", a.data.ptr, *strides, rows, columns, *band), "V56")
+    source = np.frombuffer(_pack(a.data.ptr, *strides, rows, columns, *band), _SOURCE)
     blocks = -(-rows // 128) * -(-columns // 32)
     kernel(programs.matrices(dtype), name)((blocks,), (32, 8), (source, *arguments))
 

@@ -86,8 +86,8 @@ def expm(n: int, dtype: DType, *, tensor: bool) -> tuple[Program, int] | None:
     if n <= 4 and n * n * dtype.itemsize <= 128:
         program = _program("expm_thread.cu", dtype, N=n, THREADS=64, **method)
         return program, 64
-    if n <= 4:
-        return _program("expm_rows.cu", dtype, N=n, THREADS=128, **method), 32
+    if n <= 5 and dtype.itemsize == 16:
+        return _program("expm_rows.cu", dtype, N=n, THREADS=128, **method), 4 * (32 // n)
     if n > (64 if tensor and dtype.kind == "f" else 32):
         return None
     tiles = -(-n // 8)
