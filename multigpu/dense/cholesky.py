@@ -18,6 +18,7 @@ from multigpu.dense.spreading import Each, over_stack
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import CHOLESKY_SWEEPS
 from multigpu.errors import NotPositiveDefiniteError
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand
 
 
@@ -104,6 +105,7 @@ class Cholesky(Factor[Stored]):
         return diagonal.dtype.type(2 * np.log(diagonal, dtype=np.float64).sum())
 
 
+@one_operation()
 def cholesky(a: Any, *, upper: bool = False, block: int | None = None) -> Array:
     """The Cholesky factor L with ``a == L @ L^H``, or with `upper`, L^H. See `Cholesky`.
 

@@ -13,9 +13,11 @@ from multigpu.dense.combination import from_host
 from multigpu.dense.measures import in_range, read
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand
 
 
+@one_operation()
 def eigh(a: Any, *, block: int | None = None) -> tuple[Array, Array]:
     """(w, v) with ``a @ v == v * w``: ascending eigenvalues, and orthonormal eigenvectors.
 
@@ -52,6 +54,7 @@ def eigh(a: Any, *, block: int | None = None) -> tuple[Array, Array]:
     return w, v
 
 
+@one_operation()
 def eigvalsh(a: Any, *, block: int | None = None) -> Array:
     """The ascending eigenvalues of a Hermitian matrix, or of each one of a stack. See `eigh`.
 
@@ -71,7 +74,7 @@ def diagonalize(on: Setting, a: Array, *, vectors: bool) -> list[Array]:
     divisible, matrices = a.ndim == 2 and n > 1, spectrum.WORKSPACE + 1
     if not (divisible and (on.block or n > spectrum.largest_on_one_device(on, matrices))):
         return over_stack(
-            spectrum.on_one_device, [a], vectors,
+            spectrum.eigh, [a], vectors,
             results=[Each((n,), real=True), Each((n, n))][: 1 + vectors],
             flops=spectrum.flops(n, vectors), workspace=(spectrum.WORKSPACE - 1) * n * n,
             site=on.site,

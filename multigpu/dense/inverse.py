@@ -9,9 +9,11 @@ from multigpu.dense import stacks
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.lu import LU
 from multigpu.dense.spreading import Each, over_stack
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand
 
 
+@one_operation(8 / 3)
 def inv(a: Any, *, block: int | None = None) -> Array:
     """The inverse of a matrix, or of each matrix of a stack. To solve systems, prefer `solve`.
 
@@ -49,6 +51,7 @@ def inv(a: Any, *, block: int | None = None) -> Array:
         return factor.inv()
 
 
+@one_operation()
 def slogdet(a: Any, *, block: int | None = None) -> tuple[Any, Any]:
     """The determinant's sign and the logarithm of its modulus: (0, -inf) if `a` is singular.
 

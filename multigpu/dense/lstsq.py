@@ -18,9 +18,11 @@ from multigpu.dense.qr import conjugate, factor_qr
 from multigpu.dense.setting import Setting
 from multigpu.dense.svd import decompose
 from multigpu.runtime.arrays import finished, to_numpy
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand
 
 
+@one_operation()
 def lstsq(
     a: Any, b: Any, *, rcond: float | None = None, block: int | None = None
 ) -> tuple[Array, Array, int, Array]:

@@ -20,6 +20,7 @@ from multigpu.dense.spreading import Each, over_stack
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import lu_sweeps
 from multigpu.runtime.arrays import to_numpy
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand, check_choice
 
 
@@ -134,6 +135,7 @@ class LU(Factor[Stored]):
         return self._stored.summary()
 
 
+@one_operation()
 def lu(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     """(p, l, u) with ``a == l[p] @ u``, as SciPy's with ``p_indices=True``. See `LU`.
 

@@ -15,9 +15,11 @@ from multigpu.dense.product import NotFinite, product
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
 from multigpu.runtime.arrays import finished, to_numpy
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand
 
 
+@one_operation()
 def matmul(a: Any, b: Any, *, block: int | None = None) -> Array:
     """``a @ b``, with NumPy's rules for vectors and stacks.
 

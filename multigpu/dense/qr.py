@@ -18,6 +18,7 @@ from multigpu.dense.stored import Stored, by_columns
 from multigpu.dense.sweeps import Sweep
 from multigpu.dense.tsqr import Tree, is_tall
 from multigpu.runtime.arrays import finished
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand, check_choice
 
 
@@ -134,6 +135,7 @@ def qr(
 ) -> tuple[Array, Array]: ...
 @overload
 def qr(a: Any, *, mode: Literal["r"], block: int | None = None) -> Array: ...
+@one_operation(8 / 3)
 def qr(a: Any, *, mode: str = "reduced", block: int | None = None) -> Any:
     """(q, r) with ``a == q @ r``, or r alone with ``mode="r"``. See `QR`.
 

@@ -18,9 +18,11 @@ from multigpu.dense.spreading import Each, over_stack
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import CHOLESKY_SWEEPS, Sweep, lu_sweeps
 from multigpu.runtime.arrays import finished
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand, check_choice
 
 
+@one_operation()
 def solve(
     a: Any,
     b: Any,
@@ -88,6 +90,7 @@ def solve(
         return factor.solve(b, sweeps)
 
 
+@one_operation()
 def solve_triangular(
     a: Any,
     b: Any,

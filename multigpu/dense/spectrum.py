@@ -117,11 +117,12 @@ def _conquer(on: Setting, matrices: list[Array], vectors: bool) -> list[tuple[Ar
 
 def _leaf(backend: Backend, n: int, dtype: DType, parcels: list[Pieces], vectors: bool) -> Outcome:
     a = assemble(backend, parcels, (n, n), dtype, share=True)
-    (values, *rotation), _ = on_one_device(Chunk(backend, (), (), dtype), vectors, a)
+    (values, *rotation), _ = eigh(Chunk(backend, (), (), dtype), vectors, a)
     return Outcome(rotation, to_host(values))
 
 
-def on_one_device(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
+def eigh(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
+    """On one device."""
     a = chunk.load("a", a, LOWER)
     chunk.drop_imaginary_diagonal(a)
     if a.size:

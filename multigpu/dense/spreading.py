@@ -112,7 +112,7 @@ def over_stack(
         arrays = [site.array(stored[1 + k :: step], grids[k], dtypes[k]) for k in range(step - 1)]
         return arrays, list(zip(regions, plan.fetch(stored[::step]), strict=True))
 
-    return site.run(function.__name__, build)
+    return site.run(function.__name__.strip("_"), build)
 
 
 def _part_of(shape: tuple[int, ...], region: Region) -> Region:

@@ -20,12 +20,14 @@ from multigpu.dense.spectrum import largest_on_one_device
 from multigpu.dense.spreading import Each, over_stack
 from multigpu.runtime.arrays import finished
 from multigpu.runtime.immediate import ProcessSite
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.operands import as_operand
 
 _WORKSPACE = 10
 """On one device, in matrices, beside the results: three copies, and cuSOLVER's five and two."""
 
 
+@one_operation()
 def svd(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     """(u, s, vh) with ``a == (u * s) @ vh``, and s descending.
 
@@ -56,6 +58,7 @@ def svd(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     return decompose(on, a, vectors=True)
 
 
+@one_operation()
 def svdvals(a: Any, *, block: int | None = None) -> Array:
     """The descending singular values of a matrix, or of each one of a stack. See `svd`.
 

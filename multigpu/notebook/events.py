@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 from multigpu.runtime.immediate import HERE
 
-_SAME_CLOCK_SECONDS = 0.02
-"""A smaller offset between a worker's clock and the scheduler's is the noise of measuring it."""
-
 
 class Event(NamedTuple):
     worker: str
@@ -23,9 +20,10 @@ class Event(NamedTuple):
     bytes: float
 
 
-def events_of(history: dict[str, Any], since: float, names: dict[str, str]) -> list[Event]:
+def events_of(
+    history: dict[str, Any], since: float, ahead: float, names: dict[str, str]
+) -> list[Event]:
     who, events = (history["worker"], history["host"]), []
-    ahead = history["ahead"] * (abs(history["ahead"]) > _SAME_CLOCK_SECONDS)
     for task in (task for task in history["tasks"] if task["started"] >= since):
         began, share = task["started"] - ahead, 1 / len(task["spans"])
         for span in task["spans"]:

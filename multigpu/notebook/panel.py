@@ -11,7 +11,7 @@ from IPython import get_ipython
 
 from multigpu.errors import WorkerLostError
 from multigpu.notebook import page
-from multigpu.notebook.watcher import HEARTBEAT_SECONDS, Watcher
+from multigpu.notebook.watcher import HEARTBEAT_SECONDS, Vitals, Watcher
 from multigpu.runtime.workers import Workers
 
 _ADVICE = (
@@ -31,7 +31,7 @@ def clicks_arrive_while_a_cell_runs() -> bool:
 class Panel(ipywidgets.VBox):
     def __init__(self, team: Workers) -> None:
         self._team, self._watcher = team, Watcher()
-        self._closings = team.closings
+        self._closings, self._vitals = team.closings, Vitals()
         self._over, self._lock = threading.Event(), threading.RLock()
         self._heading = ipywidgets.HTML(layout={"flex": "1 1 auto"})
         self._body, self._advice = ipywidgets.HTML(), ipywidgets.HTML(_ADVICE)
@@ -69,15 +69,19 @@ class Panel(ipywidgets.VBox):
         try:
             while not self._over.wait(HEARTBEAT_SECONDS):
                 self._refresh()
+        except Exception as error:  # the panel must not go on looking live
+            self._heading.value = page.heading(Watcher(), f"stopped by {error!r}")
+            raise
         finally:
             self._over.set()
 
     def _refresh(self) -> None:
         notice, operations = "", self._team.activity.operations()
         try:
-            self._watcher.update(self._team.vitals(), operations)
+            self._vitals = self._team.vitals()
         except (WorkerLostError, OSError, RuntimeError):
             notice = "no answer from the scheduler"
+        self._watcher.update(self._vitals, operations)
         with self._lock:
             if self._over.is_set():
                 return

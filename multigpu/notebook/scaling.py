@@ -9,15 +9,20 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from dask import is_dask_collection
+from distributed import Future, futures_of
+
 from multigpu.files.output import writing
 from multigpu.runtime.cluster import workers_for
 from multigpu.runtime.facts import counted, device_of
-from multigpu.runtime.operands import is_dask, positive_integer
+from multigpu.runtime.operands import positive_integer
+from multigpu.runtime.supervisor import progress
+from multigpu.runtime.warning import warn
 from multigpu.runtime.workers import Workers
 
 _PACKAGES = [
@@ -60,6 +65,8 @@ def scaling(
     """
     team, repeats = workers_for(None, "mg.scaling"), positive_integer("repeats", repeats)
     roster = team.roster()
+    if not callable(job):
+        raise TypeError(f"job must be a function of the number of workers, not {job!r}")
     if workers is not None and not isinstance(workers, Iterable):
         raise TypeError(f"workers must be a list of counts, such as [1, 2, 4], not {workers!r}")
     default = [n for n in (1, 2, 4) if n <= len(roster)]
@@ -86,15 +93,30 @@ def scaling(
 
 
 def _timed(team: Workers, call: Callable[[], object]) -> float:
-    from distributed import futures_of
-
+    before = _finished_tasks(team)
     start, result = time.perf_counter(), call()
-    lazy = [x for x in (result if isinstance(result, tuple | list) else [result]) if is_dask(x)]
-    team.watchdog.wait(futures_of(lazy := team.client.persist(lazy) if lazy else []))
+    if lazy := [x for x in _leaves(result) if is_dask_collection(x) or isinstance(x, Future)]:
+        with team.operation("compute", 0):
+            lazy = [x if isinstance(x, Future) else team.client.persist(x) for x in lazy]
+            team.watchdog.wait(futures_of(lazy))
     seconds = time.perf_counter() - start
+    if _finished_tasks(team) == before:
+        warn("the timed call ran nothing on the workers; put its operands there with mg.asarray")
     del result, lazy
     time.sleep(0.05)  # the workers free it
     return seconds
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, dict | list | tuple | set):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _finished_tasks(team: Workers) -> int:
+    return team.watchdog.call(lambda: team.client.run_on_scheduler(progress, 0))[0]
 
 
 def _row(workers: Sequence[dict[str, Any]], seconds: list[float]) -> Row:

@@ -12,11 +12,12 @@ from typing import Any, Self
 from multigpu.errors import WorkerLostError
 from multigpu.files.output import writing
 from multigpu.notebook.events import Event, events_of, for_chrome
-from multigpu.runtime.cluster import current_workers
+from multigpu.runtime.cluster import before_closing, current_workers
 from multigpu.runtime.immediate import HERE, local_recorder
 from multigpu.runtime.plugin import ask
 from multigpu.runtime.telemetry import HISTORY, Recorder
 from multigpu.runtime.warning import warn
+from multigpu.runtime.workers import Workers
 
 _PATIENCE_SECONDS = 10
 Histories = dict[str, dict[str, Any]]
@@ -43,52 +44,54 @@ class Trace:
         self._events: list[Event] | None = None
 
     def __enter__(self) -> Self:
-        self._since, self._before, self._events = time.time(), _histories(None), None
-        self._outer = local_recorder.get()
-        self._recorder = self._outer or Recorder()
+        self._since, self._events = time.time(), None
+        self._before = _histories(current_workers(), None)
+        self._after: Histories = {}
+        self._recorder = local_recorder.get() or Recorder()
         self._count = self._recorder.read()[0]["tasks"]
         self._token = local_recorder.set(self._recorder)
+        before_closing.append(self._collect)
         return self
 
     def __exit__(self, *exception: object) -> None:
         local_recorder.reset(self._token)
-        try:
-            after = self._once_idle()
-        except WorkerLostError:  # which must not hide an error of the block's
-            after = {HERE: self._local()}
+        before_closing.remove(self._collect)
+        self._collect(current_workers())
         before = {**self._before, HERE: {"time": self._since, "count": self._count}}
+        after = self._after
         if lost := [
             self._before[address]["worker"] for address in self._before.keys() - after.keys()
         ]:
-            warn(f"the trace lacks the tasks of worker {', '.join(sorted(lost))}, which has gone")
+            warn(f"the trace lacks the tasks of worker {', '.join(sorted(lost))}, which is lost")
         if any(
             own["count"] - before.get(a, {}).get("count", 0) > HISTORY for a, own in after.items()
         ):
             warn(f"the trace has only each worker's last {HISTORY:,} tasks; trace less at a time")
 
         names = {address: own["worker"] for address, own in after.items()}
+        ahead = _clock_offsets([*self._before.values(), *after.values()])
         events = [
             event
             for address, own in after.items()
-            for event in events_of(own, before.get(address, {}).get("time", 0), names)
+            for event in events_of(
+                own, before.get(address, {}).get("time", 0), ahead[own["host"]], names
+            )
         ]
         origin = min((event.start for event in events), default=0)
         shifted = (e._replace(start=e.start - origin, end=e.end - origin) for e in events)
         self._events = sorted(shifted, key=lambda event: event.start)
 
-    def _local(self) -> dict[str, Any]:
-        totals, tasks = self._recorder.read()
-        own = {"worker": HERE, "host": socket.gethostname(), "ahead": 0, "transfers": []}
-        return {**own, "tasks": tasks, "count": totals["tasks"], "idle": self._recorder.is_idle()}
-
-    def _once_idle(self) -> Histories:
+    def _collect(self, team: Workers | None) -> None:
         """Devices may still have some of the block's work queued."""
         since = min([self._since, *(own["time"] for own in self._before.values())])
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
-            after = {**_histories(since), HERE: self._local()}
-            if all(own["idle"] for own in after.values()) or time.monotonic() > deadline:
-                return after
+            totals, tasks = self._recorder.read()
+            local: dict[str, Any] = {"worker": HERE, "host": socket.gethostname(), "transfers": []}
+            local |= {"tasks": tasks, "count": totals["tasks"], "idle": self._recorder.is_idle()}
+            self._after |= (latest := {**_histories(team, since), HERE: local})
+            if all(own["idle"] for own in latest.values()) or time.monotonic() > deadline:
+                return
             time.sleep(0.05)
 
     def _finished(self) -> list[Event]:
@@ -107,7 +110,7 @@ class Trace:
         import pandas
 
         frame = pandas.DataFrame(self._finished(), columns=Event._fields)
-        frame = frame.astype({"step": "Int64", "start": float, "end": float})
+        frame = frame.astype({"step": "Int64", **dict.fromkeys(Event._fields[-4:], float)})
         return frame.assign(seconds=frame.end - frame.start)
 
     def plot(self, ax: Any = None) -> Any:
@@ -129,7 +132,23 @@ class Trace:
         return f"<multigpu trace: {len(self._events)} events in {seconds:.3g} s>"
 
 
-def _histories(since: float | None) -> Histories:
-    team = current_workers()
-    addresses = sorted(team.addresses()) if team else []
-    return team.run(ask, "history", since, on=addresses) if team and addresses else {}
+def _histories(team: Workers | None, since: float | None) -> Histories:
+    """An error must not hide one of the block's, so a worker that cannot answer is left out."""
+    try:
+        answers = team.run_where_possible(ask, "history", since) if team else {}
+    except WorkerLostError:
+        return {}
+    return {
+        a: {**own, "between": (asked, received)} for a, (own, asked, received) in answers.items()
+    }
+
+
+def _clock_offsets(histories: list[dict[str, Any]]) -> dict[str, float]:
+    """How far each host's clock is ahead of this one's, by its quickest answer."""
+    offsets = {socket.gethostname(): 0.0}
+    timed = (own for own in histories if "between" in own)
+    for own in sorted(timed, key=lambda own: own["between"][1] - own["between"][0]):
+        asked, received = own["between"]
+        agrees = asked <= own["time"] <= received
+        offsets.setdefault(own["host"], 0 if agrees else own["time"] - (asked + received) / 2)
+    return offsets

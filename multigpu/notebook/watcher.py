@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import deque
@@ -97,6 +98,7 @@ class Watcher:
         self.drawing: tuple[str, Drawing, int] | None = None
         """The latest factorization's name, its plan, and how many panels are finished."""
         self._lazy: dict[str, _LazyJob] | None = None
+        self._numbers = itertools.count()
         self._done: dict[str, float] = {}
 
     def update(self, vitals: Vitals, operations: list[Operation]) -> None:
@@ -134,7 +136,7 @@ class Watcher:
         ):
             name, known = own["worker"], self.workers.get(own["worker"])
             if not known or known.address != address:
-                self.workers[name] = Worker(address, known.number if known else len(self.workers))
+                self.workers[name] = Worker(address, known.number if known else next(self._numbers))
                 if not first:
                     self._note(f"worker {name} {'restarted' if known else 'joined'}")
             worker = self.workers[name]

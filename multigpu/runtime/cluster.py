@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Self
@@ -19,12 +19,17 @@ from multigpu.runtime.workers import Workers
 
 STALL_TIMEOUT = 300.0
 
+before_closing: list[Callable[[Workers], None]] = []
+"""Open traces put a function here, to save what the workers know."""
+
 
 class Cluster:
     """Workers that `start` made or `connect` found. Leaving its ``with`` block closes it."""
 
     def __init__(self, workers: Workers, owned: Sequence[Any]) -> None:
         self._workers, self._owned = workers, list(owned)
+        self._open = True
+        workers.holders += 1
         global _latest
         _latest = workers, _default_client()
 
@@ -70,7 +75,11 @@ class Cluster:
         global _latest
         if _latest and _latest[0] is self._workers:
             _latest = None
-        self._workers.closings += 1
+        if self._open:
+            for hook in list(before_closing):
+                hook(self._workers)
+            self._open, self._workers.holders = False, self._workers.holders - 1
+            self._workers.closings += not self._workers.holders
         while self._owned:
             self._owned.pop().close()
 
@@ -84,12 +93,17 @@ class Cluster:
         title = "multigpu.Cluster"
         if self.client.status != "running":
             return Facts(title, {"state": "closed"})
-        workers = self._workers.vitals().values()
-        if not workers:
-            return Facts(title, {"workers": "none"})
-        rows = {"workers": describe_devices(self.devices), "backend": self.backend}
-        if all("used" in worker for worker in workers):
-            used, limit = (sum(worker[name] for worker in workers) for name in ("used", "limit"))
+        try:
+            vitals = self._workers.vitals()
+        except (WorkerLostError, OSError):
+            return Facts(title, {"state": "no answer from the scheduler"})
+        # Neither source waits on a worker, which may be frozen.
+        known = [{**self._workers.known.get(address, {}), **own} for address, own in vitals.items()]
+        if not known or not all("device" in worker for worker in known):
+            return Facts(title, {"workers": str(len(known))})
+        rows = {"workers": describe_devices(known), "backend": known[0]["backend"]}
+        if all("used" in worker for worker in known):
+            used, limit = (sum(worker[name] for worker in known) for name in ("used", "limit"))
             rows["memory"] = f"{in_bytes(used)} in use, of {in_bytes(limit)}"
         return Facts(title, rows)
 

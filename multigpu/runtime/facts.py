@@ -70,10 +70,11 @@ def describe_devices(workers: Sequence[Mapping[str, Any]]) -> str:
 
 def holdings(held: Mapping[str, int]) -> dict[str, str]:
     """From the bytes that each place holds."""
-    places = list(held)
+    if not (places := list(held)):
+        return {"placement": "unknown"}
     listed = ", ".join(places) if len(places) <= _NAMED_WORKERS else counted(len(places), "worker")
     most = f", at most {in_bytes(max(held.values()))} in one place" if len(held) > 1 else ""
-    return {"placement": listed or "nowhere", "memory": in_bytes(sum(held.values())) + most}
+    return {"placement": listed, "memory": in_bytes(sum(held.values())) + most}
 
 
 def timing(seconds: float, flops: float) -> dict[str, str]:

@@ -119,7 +119,6 @@ class BackendPlugin(WorkerPlugin):
         return {
             **self._identity,
             "time": now,
-            "ahead": -self._worker.scheduler_delay,
             "idle": self._recorder.is_idle(),
             "count": totals["tasks"],
             "tasks": [task for task in tasks if task["started"] >= (since or now)],

@@ -19,7 +19,7 @@ from multigpu.runtime.workers import Workers
 
 
 def held_by_workers(team: Workers, futures: Sequence[Any]) -> dict[str, int]:
-    """Empty if they are out of reach: a display must not raise."""
+    """Empty if they are lost or out of reach: a display must not raise."""
     with suppress(WorkerLostError, OSError):
         return team.watchdog.ask_scheduler(_held, [future.key for future in futures])
     return {}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 from distributed import Client
@@ -23,6 +24,14 @@ from multigpu.runtime.supervisor import ANNOTATION, MOVABLE, Supervisor
 from multigpu.runtime.vitals import gather_vitals
 from multigpu.runtime.watchdog import Watchdog
 
+_ANSWER_SECONDS = 8
+
+
+class Answer(NamedTuple):
+    value: Any
+    asked: float
+    received: float
+
 
 class Workers:
     """A client's workers, each with a backend, and the watchdog for waiting on them."""
@@ -33,8 +42,8 @@ class Workers:
         self.client = client
         self.watchdog = Watchdog(client, stall_timeout)
         self.activity = Activity()
-        self.closings = 0
-        """How often a `Cluster` of these has been closed. A borrowed client stays open."""
+        self.holders, self.closings = 0, 0
+        """Its open `Cluster`s, and how often the last has closed. A borrowed client stays open."""
         self.chosen: ContextVar[Sequence[str] | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
         self._capacities: dict[str, int] = {}
@@ -46,13 +55,28 @@ class Workers:
     def run(self, function: Callable[..., Any], *args: object, on: Sequence[str]) -> dict[str, Any]:
         return self.watchdog.call(lambda: self.client.run(function, *args, workers=list(on)))
 
+    def run_where_possible(self, function: Callable[..., Any], *args: object) -> dict[str, Answer]:
+        """The answers of those workers that give one soon."""
+
+        async def one(address: str) -> Answer:
+            asked, call = time.time(), self.client.run(function, *args, workers=[address])
+            answer = await asyncio.wait_for(call, _ANSWER_SECONDS)
+            return Answer(answer[address], asked, time.time())
+
+        addresses = sorted(self.addresses())
+        answers = self.watchdog.call(
+            lambda: asyncio.gather(*map(one, addresses), return_exceptions=True)
+        )
+        return {a: x for a, x in zip(addresses, answers, strict=True) if isinstance(x, Answer)}
+
     def vitals(self) -> dict[str, dict[str, Any]]:
         return self.watchdog.ask_scheduler(gather_vitals)
 
     @contextmanager
     def operation(self, name: str, flops: float) -> Iterator[Operation | None]:
         """A new operation, or None inside another, of which this is then a step."""
-        if current.get():
+        if outer := current.get():
+            outer.expected = max(outer.expected, flops)
             yield None
             return
         with self.activity.begin(name, flops) as operation, progress_bar(operation, self.vitals):

@@ -80,6 +80,8 @@ def test_it_stops_with_itself_or_with_its_cluster(backend):
         with Client(cluster.client.scheduler.address) as client:
             with mg.connect(client):
                 borrowed = mg.monitor()
+                mg.connect(client).close()
+                assert borrowed.is_live
             assert shows(borrowed, ">closed<")
         own = mg.monitor(cluster)
     assert shows(own, ">closed<")

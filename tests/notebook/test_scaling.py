@@ -39,7 +39,12 @@ def test_a_lazy_result_is_computed_within_the_time(team):
         raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        mg.scaling(lambda n: lambda: da.ones(2).map_blocks(fails, dtype=float))
+        mg.scaling(lambda n: lambda: {"x": [da.ones(2).map_blocks(fails, dtype=float)]})
+
+
+def test_work_that_never_reaches_the_workers_is_pointed_out(team):
+    with pytest.warns(UserWarning, match="nothing on the workers"):
+        mg.scaling(lambda n: lambda: mg.LU(random((4, 4))), workers=[1], repeats=1)
 
 
 def measured(seconds, weak=False, **options):

@@ -1,4 +1,7 @@
 import json
+import os
+import signal
+import socket
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -6,6 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import multigpu as mg
+from multigpu.notebook.trace import _clock_offsets
 from tests.support import definite, random
 
 
@@ -73,3 +77,32 @@ def test_a_trace_that_overflows_says_so(no_cluster, monkeypatch):
     monkeypatch.setattr("multigpu.notebook.trace.HISTORY", 3)
     with pytest.warns(UserWarning, match="last 3 tasks"), mg.trace():
         mg.LU(np.eye(4), block=1)
+
+
+def test_a_cluster_may_start_and_close_inside_the_block(backend):
+    with mg.trace() as t, mg.start(1, backend=backend):
+        mg.LU(mg.asarray(random((9, 9))))
+    assert "lu" in set(t.to_frame().operation)
+
+
+def test_a_lost_worker_takes_only_its_own_tasks_along(backend):
+    with mg.start(2, backend=backend) as cluster:
+        pid = cluster.client.run(os.getpid)[cluster.devices[1]["address"]]
+        with pytest.warns(UserWarning, match="worker 1, which"), mg.trace() as t:
+            mg.LU(mg.asarray(random((16, 16))), block=4).close()
+            os.kill(pid, signal.SIGKILL)
+    assert "0" in set(t.to_frame().query("task == 'panel'").worker)
+
+
+def test_only_clocks_that_surely_differ_are_shifted():
+    def answer(host, at, between):
+        return {"host": host, "time": at, "between": between}
+
+    here = socket.gethostname()
+    answers = [
+        answer(here, 9, (0, 1)),
+        answer("a", 0.9, (0, 1)),
+        answer("b", 70, (0, 9)),
+        answer("b", 75, (10, 12)),
+    ]
+    assert _clock_offsets(answers) == {here: 0, "a": 0, "b": 64}

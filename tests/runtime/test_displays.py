@@ -1,6 +1,7 @@
 import io
 import pickle
 import sys
+import time
 
 import dask
 import numpy as np
@@ -36,6 +37,20 @@ def test_a_result_shows_its_facts_and_stays_a_dask_array(cluster):
     assert np.array_equal(mg.to_numpy(pickle.loads(pickle.dumps(c))), mg.to_numpy(c))
     c[0, 0] = 1
     assert not c._repr_mimebundle_()
+
+
+@pytest.mark.parametrize("name", ["cholesky", "inv", "eigvalsh", "svdvals"])
+def test_a_result_is_credited_to_the_whole_call(cluster, name):
+    result = getattr(mg, name)(mg.asarray(definite(32)))
+    shown = result._repr_mimebundle_()["text/plain"]
+    assert f"from {name}:" in shown and "FLOP/s" in shown
+
+
+def test_a_slow_scheduler_breaks_no_display(cluster):
+    a = mg.asarray(definite(8))
+    cluster.client.loop.add_callback(time.sleep, 2.5)
+    assert "no answer" in repr(cluster)
+    assert "placement unknown" in a._repr_mimebundle_()["text/plain"]
 
 
 def test_a_cluster_describes_itself(cluster):
