@@ -101,7 +101,7 @@ class Cluster:
         known = [{**self._workers.known.get(address, {}), **own} for address, own in vitals.items()]
         if not known or not all("device" in worker for worker in known):
             return Facts(title, {"workers": str(len(known))})
-        rows = {"workers": describe_devices(known), "backend": known[0]["backend"]}
+        rows = {"hardware": describe_devices(known), "backend": known[0]["backend"]}
         if all("used" in worker for worker in known):
             used, limit = (sum(worker[name] for worker in known) for name in ("used", "limit"))
             rows["memory"] = f"{in_bytes(used)} in use, of {in_bytes(limit)}"
