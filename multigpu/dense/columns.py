@@ -119,6 +119,12 @@ class Shard(Parcel):
         assert column is not None
         return column
 
+    def take_finished(self, index: int, step: int) -> Array:
+        """Its entries, once the device has made the last update."""
+        column = self.take(index, step)
+        column.ready.wait()
+        return column.data
+
     def arrays(self) -> Iterable[Array]:
         return [column.data for column in list(self.columns.values())]
 

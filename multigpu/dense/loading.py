@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -112,9 +112,16 @@ def checked(backend: Backend, reading: Reading, column: Column, sums: Array) -> 
     """The column with its norm, unless it holds NaN or infinity."""
     sums = to_host(sums)
     column.norm = float(sums.max(initial=0))
-    if not math.isfinite(column.norm):
-        for j in np.flatnonzero(~np.isfinite(sums)):  # finite entries can overflow a sum
-            values = to_host(column.data[:, int(j)])
-            for i in np.flatnonzero(~np.isfinite(values)):
-                raise not_finite(reading.name, values[i], column.top + i, column.start + j)
+    if not math.isfinite(column.norm) and (found := first_not_finite(column.data, sums)):
+        j, i, value = found
+        raise not_finite(reading.name, value, column.top + i, column.start + j)
     return column
+
+
+def first_not_finite(a: Array, sums: Array) -> tuple[int, int, Any] | None:
+    """Its column, row and value, given the columns' 1-norms on the host."""
+    for j in np.flatnonzero(~np.isfinite(sums)):  # finite entries can overflow a sum
+        values = to_host(a[:, int(j)])
+        for i in np.flatnonzero(~np.isfinite(values)):
+            return int(j), int(i), values[i]
+    return None

@@ -11,6 +11,7 @@ import numpy as np
 from multigpu.backend.protocol import LOWER, STRICTLY_UPPER, Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.dense.combination import Term, combine
+from multigpu.dense.loading import first_not_finite
 from multigpu.dense.setting import Setting
 from multigpu.errors import not_finite
 from multigpu.runtime.plan import Plan
@@ -102,10 +103,9 @@ def measure(on: Setting, a: Array, name: str | None = None) -> Sizes:
 def _sizes(backend: Backend, region: Region, chunk: Array) -> tuple[Array, Array, list[Any]]:
     (rows, columns), sizes = region, backend.sizes(chunk)
     diagonal = to_host(chunk.diagonal(rows.start - columns.start)).copy()
-    for j in np.flatnonzero(~np.isfinite(sizes[0])):  # finite entries can overflow a sum
-        values = to_host(chunk[:, int(j)])
-        for i in np.flatnonzero(~np.isfinite(values)):
-            return sizes, diagonal, [(columns.start + j, rows.start + i, values[i])]
+    if found := first_not_finite(chunk, sizes[0]):
+        j, i, value = found
+        return sizes, diagonal, [(columns.start + j, rows.start + i, value)]
     return sizes, diagonal, []
 
 

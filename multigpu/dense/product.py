@@ -132,9 +132,7 @@ def _accumulate(backend: Backend, panel: Column, column: Column) -> None:
 
 
 def _chunk(backend: Backend, shard: Shard, index: int, steps: int, output: _Output) -> Array:
-    column = shard.take(index, steps)
-    column.ready.wait()
-    return output.of(backend, column.data)
+    return output.of(backend, shard.take_finished(index, steps))
 
 
 def _by_inner(

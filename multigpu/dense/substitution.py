@@ -200,6 +200,5 @@ def many(plan: Plan, through: Pass, b: Array, sides: Sides) -> tuple[list[Handle
 
 
 def _chunk(backend: Backend, shard: Shard, index: int, steps: int, sides: Sides) -> Array:
-    column = shard.take(index, steps)
-    column.ready.wait()
-    return sides.result(column.data, column.data.shape[1])
+    x = shard.take_finished(index, steps)
+    return sides.result(x, x.shape[1])
