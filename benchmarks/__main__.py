@@ -17,6 +17,8 @@ SUITES = {
     "expm_sizes": "expm.every_size",
     "expm_accuracy": "expm_accuracy.in_process",
     "cpu": "cpu.in_process",
+    "sparse": "sparse.beside_peers",
+    "sparse_set_up": "sparse.set_up",
     "banded": "banded.in_process",
     "batched_dask": "batched_dask.through_dask",
     "monitor": "monitor.through_dask",

@@ -1,8 +1,9 @@
 """Linear algebra across GPUs, from a notebook or a batch job.
 
-The names in `__all__` are the whole public interface; the subpackages are internal.
+The names in `__all__` are the whole public interface; subpackages but `sparse` are internal.
 """
 
+from multigpu import sparse
 from multigpu.batched.banded import solve_pentadiagonal, solve_tridiagonal
 from multigpu.batched.expm import expm, expm_frechet
 from multigpu.dense.cholesky import Cholesky, cholesky
@@ -71,6 +72,7 @@ __all__ = [
     "solve_pentadiagonal",
     "solve_triangular",
     "solve_tridiagonal",
+    "sparse",
     "start",
     "svd",
     "svdvals",

@@ -23,11 +23,17 @@ def test_examples_in_the_manual_run(no_cluster, tmp_path, code):
     assert subprocess.run([sys.executable, tmp_path / "example.py"], check=False).returncode == 0
 
 
-@pytest.mark.parametrize("name", [n for n in mg.__all__ if ">>>" in getattr(mg, n).__doc__])
-def test_examples_in_docstrings_are_right(name):
+PUBLIC = {
+    f"{package.__name__}.{name}": getattr(package, name)
+    for package in (mg, mg.sparse)
+    for name in package.__all__
+}
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in PUBLIC[name].__doc__])
+def test_examples_in_docstrings_are_right(no_cluster, name):
     results = [
-        doctest.DocTestRunner().run(test)
-        for test in doctest.DocTestFinder().find(getattr(mg, name))
+        doctest.DocTestRunner().run(test) for test in doctest.DocTestFinder().find(PUBLIC[name])
     ]
     assert sum(result.attempted for result in results) > 0 == sum(r.failed for r in results)
 

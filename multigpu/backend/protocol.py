@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from multigpu.backend.sparse_protocol import Sparse
+
 Array: TypeAlias = Any
 """A NumPy or CuPy array."""
 DType: TypeAlias = np.dtype[Any]
@@ -110,6 +112,7 @@ class Backend(Protocol):
 
     name: BackendName
     xp: ModuleType
+    sparse: Sparse
 
     # Memory
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from multigpu.notebook.markup import Html, joined, tag
-from multigpu.notebook.pictures import bar, colour, matrix_map
+from multigpu.notebook.pictures import bar, colour, matrix_map, residual_curve
 from multigpu.notebook.roster import roster
 from multigpu.notebook.watcher import Progress, Watcher
 from multigpu.runtime.facts import counted, describe_devices, in_seconds, per_second
@@ -27,7 +27,13 @@ def body(watcher: Watcher) -> Html:
         tag("div", "mg-faint", "Nothing has run yet.")
     ]
     return joined(
-        tag("div", "mg-work", tag("div", "mg-operations", *operations), _map(watcher)),
+        tag(
+            "div",
+            "mg-work",
+            tag("div", "mg-operations", *operations),
+            _curve(watcher),
+            _map(watcher),
+        ),
         roster(list(watcher.workers.values())),
         tag("div", "mg-events", *(tag("div", "", event) for event in watcher.events)),
     )
@@ -60,3 +66,14 @@ def _map(watcher: Watcher) -> Html:
     lines = f"{name}, {rows:,} × {columns:,}", f"{finished} of {panels}"
     caption = (tag("div", "mg-faint", line) for line in lines)
     return tag("div", "mg-map", matrix_map(drawing, finished, colours), *caption)
+
+
+def _curve(watcher: Watcher) -> Html:
+    if not watcher.curve:
+        return Html()
+    name, curve = watcher.curve
+    lines = (
+        f"{name}, iteration {curve.iterations[-1]:,}",
+        f"residual {curve.residuals[-1]:.1e}, aiming at {curve.target:g}",
+    )
+    return tag("div", "mg-map", residual_curve(curve), *(tag("div", "mg-faint", x) for x in lines))

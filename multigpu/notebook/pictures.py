@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 from multigpu.notebook.markup import Html, tag
 from multigpu.notebook.watcher import SAMPLES
 from multigpu.runtime.activity import Drawing
+from multigpu.runtime.telemetry import Curve
 
 _MAP_PIXELS = 150
+_CURVE_PIXELS, _LABEL_PIXELS, _DEEPEST = (220, 110), 36, -20
 _HUES = 210, 32, 150, 275, 185, 335, 80, 240
 
 
@@ -62,3 +65,32 @@ def matrix_map(drawing: Drawing, finished: int, colours: Mapping[str, str]) -> H
                 )
     size = f'width="{across:.0f}" height="{down:.0f}" role="img" aria-label="map of the matrix"'
     return Html(f'<svg class="mg-matrix" {size}>{"".join(shapes)}</svg>')
+
+
+def residual_curve(curve: Curve) -> Html:
+    """On a logarithmic scale, with the target as a dashed line."""
+
+    def level(residual: float) -> float:
+        return math.log10(max(residual, 10.0**_DEEPEST))
+
+    pairs = zip(curve.iterations, curve.residuals, strict=True)
+    points = [(at, level(residual)) for at, residual in pairs if math.isfinite(residual)]
+    levels = [0, level(curve.target), *(y for _, y in points)]
+    (width, height), top = _CURVE_PIXELS, math.ceil(max(levels))
+    bottom = min(math.floor(min(levels)), top - 1)
+
+    def down(y: float) -> str:
+        return f"{6 + (height - 12) * (top - y) / (top - bottom):.1f}"
+
+    step = (width - _LABEL_PIXELS - 2) / max(curve.iterations[-1], 1)
+    line = " ".join(f"{_LABEL_PIXELS + at * step:.1f},{down(y)}" for at, y in points)
+    labels = "".join(
+        f'<text x="{_LABEL_PIXELS - 4}" y="{down(y)}">1e{y}</text>' for y in (top, bottom)
+    )
+    aim = down(level(curve.target))
+    return Html(
+        f'<svg class="mg-curve" width="{width}" height="{height}" role="img" '
+        f'aria-label="residual by iteration">{labels}'
+        f'<line x1="{_LABEL_PIXELS}" x2="{width}" y1="{aim}" y2="{aim}"/>'
+        f'<polyline points="{line}"/></svg>'
+    )

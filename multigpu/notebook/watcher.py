@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from multigpu.runtime.activity import Drawing, Operation
+from multigpu.runtime.telemetry import Curve
 from multigpu.runtime.vitals import flops_done
 
 SAMPLES, HEARTBEAT_SECONDS = 60, 0.5
@@ -97,6 +98,8 @@ class Watcher:
         self.operations: list[Progress] = []
         self.drawing: tuple[str, Drawing, int] | None = None
         """The latest factorization's name, its plan, and how many panels are finished."""
+        self.curve: tuple[str, Curve] | None = None
+        """The latest solver's name and residuals."""
         self._lazy: dict[str, _LazyJob] | None = None
         self._numbers = itertools.count()
         self._done: dict[str, float] = {}
@@ -105,6 +108,9 @@ class Watcher:
         vitals = {address: own for address, own in vitals.items() if "time" in own}
         self._update_workers(vitals)
         jobs = [(name, job) for own in vitals.values() for name, job in own["jobs"].items()]
+        curves = {name: Curve(*job["curve"]) for name, job in jobs if "curve" in job}
+        if solver := next((o for o in reversed(operations) if o.id in curves), None):
+            self.curve = solver.name, curves[solver.id]
         worth = [
             o for o in operations if o.flops or o.state in _UNHAPPY or o.seconds > _BRIEF_SECONDS
         ]
@@ -122,7 +128,7 @@ class Watcher:
         return (
             operation.flops
             if operation.state == "done"
-            else min(self._done[operation.id], operation.flops)
+            else min(self._done[operation.id], operation.flops or math.inf)
         )
 
     def _update_workers(self, vitals: Vitals) -> None:

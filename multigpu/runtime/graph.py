@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dask import delayed, is_dask_collection
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
@@ -14,16 +17,19 @@ from distributed import Future
 
 from multigpu.backend.protocol import Array
 from multigpu.errors import WorkerLostError
+from multigpu.runtime import ranks
 from multigpu.runtime.activity import Drawing, Operation, current
+from multigpu.runtime.facts import device_of
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
 from multigpu.runtime.plugin import ask, run_task
-from multigpu.runtime.supervisor import ANNOTATION, FIXED, MOVABLE
+from multigpu.runtime.supervisor import ANNOTATION, FIXED, MOVABLE, end_turn, take_turn
 from multigpu.runtime.telemetry import NO_WORK, Label, Work
 from multigpu.runtime.workers import Workers
 
 _ATTEMPTS = 3
+_LOOP_PRIORITY = 10**9
 _EMBEDDED_BYTES = 2**22
 """Up to this much of the caller's data goes into the graph, where it outlives any worker."""
 
@@ -38,7 +44,7 @@ class GraphPlan:
         self._label = Label(operation, self._whole.id, self._token)
         self._tasks: dict[object, Task] = {}
         self._notes: dict[str, dict[object, Any]] = {"workers": {}, "priority": {}, ANNOTATION: {}}
-        self._embedded = 0
+        self._embedded, self._serial, self._turn = 0, itertools.count(), ""
         self._inputs: list[Future] = []
         self._outputs: list[Future] = []
 
@@ -60,6 +66,15 @@ class GraphPlan:
         futures = [graph[key] for key in keys]
         self._inputs += futures
         return futures
+
+    def compute(self, values: Sequence[Any]) -> list[Handle]:
+        lazy = {i: x for i, x in enumerate(values) if not isinstance(x, Future)}
+        wrapped = [
+            x if is_dask_collection(x) else delayed(x, traverse=False) for x in lazy.values()
+        ]
+        made = dict(zip(lazy, self._client.compute(wrapped), strict=True))
+        self._inputs += made.values()
+        return [made.get(i, x) for i, x in enumerate(values)]
 
     def send(self, value: object, *, to: str) -> Handle:
         if (size := sizeof(value)) + self._embedded <= _EMBEDDED_BYTES:
@@ -101,13 +116,38 @@ class GraphPlan:
         priority: int = 0,
         movable: bool = False,
     ) -> Handle:
-        key = f"{self._operation}-{function.__name__.strip('_')}-{self._token}", len(self._tasks)
+        key = f"{self._operation}-{function.__name__.strip('_')}-{self._token}", next(self._serial)
         self._tasks[key] = Task(key, run_task, self._label, work, function, *map(_node, args))
         self._whole.planned += work.flops
         self._notes["workers"][key] = [on]
         self._notes["priority"][key] = priority
         self._notes[ANNOTATION][key] = MOVABLE if movable else FIXED
         return TaskRef(key)
+
+    def loop(
+        self, function: Callable[..., Any], args: Mapping[str, Sequence[object]]
+    ) -> list[Handle]:
+        job, watchdog = uuid.uuid4().hex, self._team.watchdog
+        if len(args) > 1:
+            self._inputs += self.stage([TaskRef(key) for key in self._tasks])
+            self._turn = job
+            watchdog.call(lambda: self._client.run_on_scheduler(take_turn, job, self._client.id))
+        devices = {address: device_of(worker) for address, worker in self._team.known.items()}
+        counts = Counter(devices.values())
+        crowded = {host for (host, _), count in counts.items() if count > 1}
+        handles = []
+        for rank, (worker, own) in enumerate(args.items()):
+            shares = worker in devices and devices[worker][0] in crowded
+            seat = ranks.Seat(self._label, job, tuple(args), rank, watchdog.patience, shares)
+            handles.append(
+                self.call(ranks.loop, seat, function, *own, on=worker, priority=_LOOP_PRIORITY)
+            )
+        return handles
+
+    def _end_turn(self) -> None:
+        if job := self._turn:
+            self._team.watchdog.tell_scheduler(end_turn, job)
+            self._turn = ""
 
     def draw(self, layout: Layout, *, lower: bool) -> None:
         self._whole.drawing = Drawing(self._token, layout, lower)
@@ -135,7 +175,14 @@ class GraphPlan:
         graph = HighLevelGraph({self._token: layer}, {self._token: set()})
         futures = list(self._client.get(graph, [handle.key for handle in handles], sync=False))
         self._outputs += futures
-        self._team.watchdog.wait(futures)
+        # A rank that never starts must not keep the others waiting.
+        self._team.watchdog.wait(futures, eagerly=bool(self._turn))
+        self._end_turn()
+        return futures
+
+    def stage(self, handles: Sequence[Handle]) -> list[Handle]:
+        futures = self.finish(handles)
+        self._tasks = {}
         return futures
 
     def fetch(self, stored: Sequence[Handle]) -> list[Any]:
@@ -146,6 +193,7 @@ class GraphPlan:
         for future in self._inputs + (self._outputs if failed else []):
             future.release()
         self._inputs, self._outputs = [], []
+        self._end_turn()
 
 
 def _node(value: object) -> object:

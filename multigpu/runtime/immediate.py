@@ -14,6 +14,7 @@ from dask.sizeof import sizeof
 
 from multigpu.backend.protocol import Array, Backend, BackendName, DType
 from multigpu.errors import OutOfMemoryError
+from multigpu.runtime.group import Group
 from multigpu.runtime.layout import Layout
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plan import (
@@ -70,6 +71,11 @@ class ImmediatePlan:
         places = grid(array.chunks)
         return Source(array.chunks, {i: (x, HERE) for i, x in zip(places, blocks, strict=True)})
 
+    def compute(self, values: Sequence[Any]) -> list[Handle]:
+        import dask
+
+        return list(dask.compute(*values, traverse=False))
+
     def send(self, value: object, *, to: str) -> Handle:
         return value
 
@@ -95,6 +101,11 @@ class ImmediatePlan:
             return recorded(recorder, self.backend, self._operation, work, function, args)
         return function(self.backend, *args)
 
+    def loop(
+        self, function: Callable[..., Any], args: Mapping[str, Sequence[object]]
+    ) -> list[Handle]:
+        return [self.call(function, Group(), *args[HERE], on=HERE)]
+
     def draw(self, layout: Layout, *, lower: bool) -> None:
         """Nobody watches this process."""
 
@@ -106,6 +117,8 @@ class ImmediatePlan:
 
     def finish(self, handles: Sequence[Handle]) -> list[Handle]:
         return list(handles)
+
+    stage = finish
 
     def fetch(self, stored: Sequence[Handle]) -> list[Any]:
         return list(stored)

@@ -51,6 +51,9 @@ class Plan(Protocol):
     def source(self, array: Array) -> Source:
         """Make an operand available to calls."""
 
+    def compute(self, values: Sequence[Any]) -> list[Handle]:
+        """Make the values of delayed objects and futures available to calls, or plain ones."""
+
     def send(self, value: object, *, to: str) -> Handle:
         """Hand a worker a value that the caller holds."""
 
@@ -74,6 +77,14 @@ class Plan(Protocol):
     ) -> Handle:
         """``function(backend, *args)`` as one task. Only a pure function may be `movable`."""
 
+    def loop(
+        self, function: Callable[..., Any], args: Mapping[str, Sequence[object]]
+    ) -> list[Handle]:
+        """``function(backend, group, *args[worker])`` on all of those workers at the same time.
+
+        It runs at the next `finish`. Earlier calls run first, for they could not pass it.
+        """
+
     def draw(self, layout: Layout, *, lower: bool) -> None:
         """Tell onlookers that this plan factors such a matrix."""
 
@@ -85,6 +96,9 @@ class Plan(Protocol):
 
     def finish(self, handles: Sequence[Handle]) -> list[Handle]:
         """Run the calls, raise their errors, and keep these results where they are."""
+
+    def stage(self, handles: Sequence[Handle]) -> list[Handle]:
+        """`finish`, after which further calls take only finished results."""
 
     def fetch(self, stored: Sequence[Handle]) -> list[Any]:
         """Small finished results, for the caller."""

@@ -19,7 +19,8 @@ from tornado.ioloop import PeriodicCallback
 from multigpu.backend.cpu import process
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU, backend_of, cuda_backend
-from multigpu.runtime import parcel
+from multigpu.runtime import nccl_group, parcel
+from multigpu.runtime.mail import PostOffice
 from multigpu.runtime.parcel import Parcel, Undelivered
 from multigpu.runtime.room import Room, memory_of, room_of
 from multigpu.runtime.telemetry import Label, Recorder, Work
@@ -42,7 +43,7 @@ class BackendPlugin(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         self._worker = worker
-        self._recorder = Recorder()
+        self.recorder, self.post_office = Recorder(), PostOffice(worker)
         self._reported: set[object] = set()
         self.backend: Backend = CPU
         if any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values()):
@@ -66,17 +67,18 @@ class BackendPlugin(WorkerPlugin):
         logging.getLogger("distributed.worker").removeFilter(self._is_news)
         self._chores.stop()
         worker.metrics.pop(METRIC, None)
+        nccl_group.disconnect()
         self.backend.close()
 
     def _tidy(self) -> None:
         self.backend.tidy()
-        self._recorder.settle()
+        self.recorder.settle()
         self._transfers.collect()
 
     def _vitals(self, worker: Worker) -> dict[str, Any]:
         return {
             **self._identity,
-            **vitals_of(worker, self.backend, self._recorder, self._transfers),
+            **vitals_of(worker, self.backend, self.recorder, self._transfers),
         }
 
     def _is_news(self, record: logging.LogRecord) -> bool:
@@ -102,7 +104,7 @@ class BackendPlugin(WorkerPlugin):
         }
 
     def report(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        totals, tasks = self._recorder.read()
+        totals, tasks = self.recorder.read()
         status = {
             **self.identity(),
             "memory": memory_of(self._worker, self.backend)._asdict(),
@@ -114,12 +116,12 @@ class BackendPlugin(WorkerPlugin):
     def history(self, since: float | None = None) -> dict[str, Any]:
         """For a trace: what has happened from a time on, by this host's clock."""
         self._transfers.collect()
-        totals, tasks = self._recorder.read()
+        totals, tasks = self.recorder.read()
         now = time.time()
         return {
             **self._identity,
             "time": now,
-            "idle": self._recorder.is_idle(),
+            "idle": self.recorder.is_idle(),
             "count": totals["tasks"],
             "tasks": [task for task in tasks if task["started"] >= (since or now)],
             "transfers": [t for t in self._transfers.log if t["started"] >= (since or now)],
@@ -139,7 +141,7 @@ class BackendPlugin(WorkerPlugin):
             # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
             self._worker.loop.add_callback(self._worker.loop.call_later, 0.5, gc.collect)
             raise
-        self._recorder.add(label, function.__name__.strip("_"), started, work, timer)
+        self.recorder.add(label, function.__name__.strip("_"), started, work, timer)
         if shrunk := [value for value in _parcels(args) if value.shrinks]:
             self._worker.loop.add_callback(self._weigh_again, key, shrunk)
         return result

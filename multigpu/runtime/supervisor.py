@@ -9,6 +9,8 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 
 from multigpu.errors import WorkerLostError
+from multigpu.runtime.turns import Turns
+from multigpu.runtime.vitals import METRIC
 
 ANNOTATION = "multigpu"
 FIXED = "fixed"
@@ -25,7 +27,7 @@ class Supervisor(SchedulerPlugin):
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self.finished = 0
+        self.finished, self.turns = 0, Turns()
 
     def transition(self, key: object, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if finish in ("memory", "erred"):
@@ -36,6 +38,9 @@ class Supervisor(SchedulerPlugin):
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         for task in list(scheduler.unrunnable):  # those that were waiting for it to unpause
             self._settle(task.key)
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        self.turns.end_all_of(client)
 
     def _settle(self, key: object) -> None:
         scheduler = self._scheduler
@@ -64,8 +69,17 @@ def _pin(task: Any) -> str | None:
     return (task.annotations or {}).get(ANNOTATION)
 
 
+async def take_turn(job: str, client: str, dask_scheduler: Scheduler) -> None:
+    if client in dask_scheduler.clients:
+        await dask_scheduler.plugins[Supervisor.name].turns.take(job, client)
+
+
+def end_turn(job: str, dask_scheduler: Scheduler) -> None:
+    dask_scheduler.plugins[Supervisor.name].turns.end(job)
+
+
 def progress(patience: float, dask_scheduler: Scheduler) -> tuple[int, bool]:
-    """How many tasks have finished, and whether a live worker is running one of the user's own.
+    """A count of finished tasks and loops' reports, and whether a task of the user's is running.
 
     Those may rightly take any time. For `Client.run_on_scheduler`.
     """
@@ -76,4 +90,5 @@ def progress(patience: float, dask_scheduler: Scheduler) -> tuple[int, bool]:
         for task in worker.executing
     )
     supervisor = dask_scheduler.plugins.get(Supervisor.name)
-    return getattr(supervisor, "finished", 0), busy
+    reports = (w.metrics.get(METRIC, {}).get("reports", 0) for w in dask_scheduler.workers.values())
+    return getattr(supervisor, "finished", 0) + sum(reports), busy

@@ -45,6 +45,14 @@ class Label(NamedTuple):
         return cls(operation, f"{operation} {total}", total=total)
 
 
+class Curve(NamedTuple):
+    """A solver's relative residuals so far, thinned out, and the one that it aims at."""
+
+    iterations: list[int]
+    residuals: list[float]
+    target: float
+
+
 class Recorder:
     """One worker's log. A task enters it once its device has finished, which may be after Dask."""
 
@@ -54,6 +62,7 @@ class Recorder:
         self._tasks: deque[dict[str, Any]] = deque(maxlen=HISTORY)
         self._totals: dict[str, float] = {"tasks": 0, "flops": 0, "bytes": 0, "device_seconds": 0}
         self._jobs: dict[str, dict[str, Any]] = {}
+        self.reports = 0
 
     def add(self, label: Label, task: str, started: float, work: Work, timer: Timer) -> None:
         record = {"operation": label.operation, "task": task, "started": started, **work._asdict()}
@@ -74,17 +83,31 @@ class Recorder:
                     self._totals[name] += record.get(name, 1)
                 self._credit(label, record)
 
-    def _credit(self, label: Label, record: dict[str, Any]) -> None:
+    def report(self, label: Label, flops: float, curve: Curve | None) -> None:
+        """From a loop that is still running, which has done `flops` since it last reported."""
+        with self._lock:
+            self.reports += 1
+            self._totals["flops"] += flops
+            job = self._job(label)
+            job["flops"] += flops
+            if curve:
+                job["curve"] = tuple(curve)
+
+    def _job(self, label: Label) -> dict[str, Any]:
         job = self._jobs.pop(label.job, None) or {"flops": 0.0, "plan": "", "panels": 0}
+        self._jobs[label.job] = job
+        if len(self._jobs) > JOBS:
+            del self._jobs[next(iter(self._jobs))]
+        return job
+
+    def _credit(self, label: Label, record: dict[str, Any]) -> None:
+        job = self._job(label)
         job["flops"] += record["flops"]
         if not label.plan:
             job["lazy"], job["total"] = label.operation, label.total
         elif record["task"] == "keep" and record["step"] is not None:
             before = job["panels"] if job["plan"] == label.plan else 0
             job["plan"], job["panels"] = label.plan, max(before, record["step"] + 1)
-        self._jobs[label.job] = job
-        if len(self._jobs) > JOBS:
-            del self._jobs[next(iter(self._jobs))]
 
     def progress(self) -> tuple[float, dict[str, dict[str, Any]]]:
         """All flops so far, and the latest jobs' own."""

@@ -59,6 +59,7 @@ def vitals_of(
         "flops": flops,
         "received": transfers.bytes,
         "jobs": jobs,
+        "reports": recorder.reports,
     }
 
 

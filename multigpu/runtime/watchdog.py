@@ -67,22 +67,31 @@ class Watchdog:
         finally:
             asked.cancel()
 
+    def tell_scheduler(self, function: Callable[..., Any], *args: object) -> None:
+        with suppress(WorkerLostError):
+            self._begin(lambda: self._client.run_on_scheduler(function, *args))
+
     def _progress(self) -> tuple[int, bool] | None:
         with suppress(OSError):  # which includes a time-out
             return self.ask_scheduler(progress, self.patience)
         return None
 
-    def wait(self, futures: Sequence[Future]) -> None:
-        """Wait for all of `futures`, and raise the first one's error if any failed."""
+    def wait(self, futures: Sequence[Future], *, eagerly: bool = False) -> None:
+        """Wait for all of `futures`, and raise the first one's error, or `eagerly` the earliest."""
+        until = "FIRST_COMPLETED" if eagerly else "ALL_COMPLETED"
 
-        def all_of_them() -> Awaitable[Any]:
+        def pending() -> list[Future]:
+            return [future for future in futures if future.status != "finished"]
+
+        async def some_of_them() -> None:
             with self._client.as_current():
-                return distributed.wait(futures)
+                if waiting := pending():
+                    await distributed.wait(waiting, return_when=until)
 
-        while not all(future.status == "finished" for future in futures):
-            self.call(all_of_them)
+        while pending():
+            self.call(some_of_them)
             for future in futures:
-                if future.status == "lost":
+                if future.status == "cancelled" or (future.status == "lost" and not eagerly):
                     raise _lost_data(future.key)
                 if future.status == "error":
                     raise _as_ours(self.call(future.exception))

@@ -16,7 +16,9 @@ import numpy as np
 import psutil
 
 from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, reductions, spectra, stacks
+from multigpu.backend.cpu.sparse import CpuSparse
 from multigpu.backend.protocol import Array, BackendName, Mark, Memory, Span, Timer
+from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
 
 _this_process = cache(psutil.Process)
@@ -33,6 +35,7 @@ class _WallTimer:
 class CpuBackend:
     name: BackendName = "cpu"
     xp: ModuleType = np
+    sparse: Sparse = CpuSparse()
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)

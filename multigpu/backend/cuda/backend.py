@@ -26,8 +26,10 @@ from multigpu.backend.cuda import (
 )
 from multigpu.backend.cuda.claim import Claim
 from multigpu.backend.cuda.ipc import Ipc
+from multigpu.backend.cuda.sparse import CudaSparse
 from multigpu.backend.cuda.streams import Lanes
 from multigpu.backend.protocol import Array, BackendName, Memory, Svd, Trans
+from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -64,6 +66,7 @@ class CudaBackend:
         self._lanes = Lanes()
         self._lock = threading.RLock()
         self.lane, self.tidy = self._lanes.lane, self._lanes.tidy
+        self.sparse: Sparse = CudaSparse(lambda: self._lanes.handle("sparse"))
         # Only data-centre cards run FP64 at speed; the others emulate its tensor instruction.
         runtime = cupy.cuda.runtime
         ratio = runtime.deviceGetAttribute(

@@ -17,11 +17,13 @@ import numpy as np
 
 from multigpu.backend import taylor
 from multigpu.backend.protocol import DType
+from multigpu.backend.sparse_protocol import RECORDS
 
 DTYPES = tuple(np.dtype(char) for char in "fdFD")
 FULL_LENGTHS = (2, 4, 8)
 """Only runs of this many block rows get the kernels that are specialized for full runs."""
 SWEPT_ROWS = 8
+VECTOR_THREADS = 256
 OPTIONS = ("--std=c++17",)
 
 
@@ -58,6 +60,14 @@ def _program(file: str, dtype: DType, **macros: float) -> Program:
 @cache
 def matrices(dtype: DType) -> Program:
     return Program("matrices.cu", dtype)
+
+
+def sparse(dtype: DType) -> Program:
+    return Program("sparse.cu", dtype)
+
+
+def vectors(dtype: DType) -> Program:
+    return _program("vectors.cu", dtype, THREADS=VECTOR_THREADS, RECORDS=RECORDS)
 
 
 @cache
@@ -169,6 +179,7 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
     turns = cycle(range(11))
     for dtype in DTYPES:
         yield from (matrices(dtype), swaps(dtype), expm_steps(dtype))
+        yield from (sparse(dtype), vectors(dtype))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}
         for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3
             lengths, blocks = banded_shapes(dtype, reach)

@@ -1,0 +1,71 @@
+"""The loops in which each row needs earlier ones, which no array expression can do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from multigpu.backend.protocol import Array
+
+
+def _compiled(function: Callable[..., None]) -> Any:
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:  # there is no folder to cache it in
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+@_compiled
+def substitute(indptr: Array, indices: Array, data: Array, x: Array, lower: bool) -> None:
+    n, sides = x.shape
+    for step in range(n):
+        i = step if lower else n - 1 - step
+        pivot = indptr[i + 1] - 1 if lower else indptr[i]
+        for side in range(sides):
+            value = x[i, side]
+            for entry in range(indptr[i] + (not lower), indptr[i + 1] - lower):
+                value -= data[entry] * x[indices[entry], side]
+            x[i, side] = value / data[pivot]
+
+
+@_compiled
+def ilu0(indptr: Array, indices: Array, data: Array, boost: float) -> None:
+    n = len(indptr) - 1
+    pivots, in_row = np.empty(n, np.int32), np.full(n, -1, np.int32)
+    for i in range(n):
+        for entry in range(indptr[i], indptr[i + 1]):
+            in_row[indices[entry]] = entry
+        pivots[i] = in_row[i]
+        for entry in range(indptr[i], pivots[i]):
+            k = indices[entry]
+            # L[i, k] = A[i, k] / U[k, k], and A[i, j] -= L[i, k] U[k, j] where (i, j) is stored
+            data[entry] /= data[pivots[k]]
+            for above in range(pivots[k] + 1, indptr[k + 1]):
+                if in_row[indices[above]] >= indptr[i]:
+                    data[in_row[indices[above]]] -= data[entry] * data[above]
+        if abs(data[pivots[i]]) <= boost:
+            data[pivots[i]] = boost
+        if data[pivots[i]] == 0:
+            return
+
+
+@_compiled
+def label_rows(
+    indptr: Array, indices: Array, labels: Array, first: int, lower: bool, colour: bool
+) -> None:
+    n = len(indptr) - 1
+    taken_for = np.full(len(labels) + 1, -1, np.int32)
+    for step in range(n):
+        i, label = step if lower else n - 1 - step, 0
+        for entry in range(indptr[i], indptr[i + 1]):
+            other = labels[indices[entry]]
+            if not colour:
+                label = max(label, other + 1)
+            elif other < len(taken_for):
+                taken_for[other] = i
+        while colour and taken_for[label] == i:
+            label += 1
+        labels[first + i] = label

@@ -1,0 +1,54 @@
+// What cuSPARSE lacks: products with rectangular blocks, each row's level, and a greedy colouring.
+
+#include "scalar.cuh"
+
+// out = A x for BSR, where x and out are row-major. A thread for each entry of out.
+extern "C" __global__ void multiply_blocks(const int* __restrict__ indptr,
+                                           const int* __restrict__ indices,
+                                           const Scalar* __restrict__ data, Index height,
+                                           Index width, const Scalar* __restrict__ x, Scalar* out,
+                                           Index rows, Index sides) {
+  const Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (at >= rows * sides) return;
+  const Index row = at / sides, side = at % sides, block_row = row / height, within = row % height;
+  Scalar sum(0);
+  for (Index block = indptr[block_row]; block < indptr[block_row + 1]; ++block) {
+    const Scalar* entries = data + (block * height + within) * width;
+    const Scalar* factors = x + indices[block] * width * sides + side;
+    for (int j = 0; j < width; ++j) sum = multiply_add(entries[j], factors[j * sides], sum);
+  }
+  out[at] = sum;
+}
+
+__device__ int least_free(const int* indices, int begin, int end, const volatile int* colours) {
+  for (int base = 0;; base += 32) {
+    unsigned taken = 0;
+    for (int entry = begin; entry < end; ++entry) {
+      const unsigned bit = colours[indices[entry]] - base;
+      if (bit < 32) taken |= 1u << bit;
+    }
+    if (~taken) return base + __ffs(~taken) - 1;
+  }
+}
+
+// A thread for each row, which waits until its columns' labels are no longer negative. Blocks
+// draw their rows in the order in which they start, so those that they wait for are running.
+extern "C" __global__ void label_rows(const int* indptr, const int* indices, volatile int* labels,
+                                      Index first, Index rows, Index lower, Index colour,
+                                      unsigned* started) {
+  __shared__ unsigned turn;
+  if (threadIdx.x == 0) turn = atomicAdd(started, 1u);
+  __syncthreads();
+  const Index step = Index(turn) * blockDim.x + threadIdx.x, row = lower ? step : rows - 1 - step;
+  bool waiting = step < rows;
+  const int begin = waiting ? indptr[row] : 0, end = waiting ? indptr[row + 1] : 0;
+  int entry = begin, level = 0;
+  while (__ballot_sync(WHOLE_WARP, waiting)) {
+    for (int other; entry < end && (other = labels[indices[entry]]) >= 0; ++entry)
+      level = max(level, other + 1);
+    if (waiting && entry == end) {
+      labels[first + row] = colour ? least_free(indices, begin, end, labels) : level;
+      waiting = false;
+    }
+  }
+}

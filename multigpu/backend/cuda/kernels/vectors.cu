@@ -1,0 +1,116 @@
+// The steps of an iteration. Their coefficients come from the device's memory and their inner
+// products go back to it, so the host never waits between them.
+
+#include "dots.cuh"
+
+struct Term {
+  const Scalar* vector;  // or null
+  double re, im;
+  const Wide *over[2], *under[2];
+};
+struct Terms {
+  Term at[3];
+};
+
+// Read by the host as doubles.
+struct Log {
+  double halted, count, values[RECORDS];
+};
+
+__device__ Scalar coefficient(const Term& term) {
+#if IS_COMPLEX
+  Wide value(term.re, term.im);
+#else
+  Wide value = term.re;
+#endif
+  UNROLLED(k, 2) {
+    Wide factor = term.over[k] ? *term.over[k] : Wide(1);
+    value = value * (term.under[k] ? factor * reciprocal(*term.under[k]) : factor);
+  }
+  return Scalar(value);
+}
+
+constexpr int AT_ONCE = 4;
+
+// Reads each vector once and writes `out` once.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    combine(Scalar* out, Terms terms, Dots dots, Index size, Log* log) {
+  if (log->halted) return;
+  Scalar factors[3];
+  bool finite = true;
+  UNROLLED(t, 3) {
+    factors[t] = coefficient(terms.at[t]);
+    finite &= is_finite(factors[t]);
+  }
+  if (!finite) {  // in every thread of the grid alike
+    if (blockIdx.x == 0 && threadIdx.x == 0) log->halted = 1;
+    return;
+  }
+  Wide sums[2] = {Wide(0), Wide(0)};
+  const Index step = Index(gridDim.x) * THREADS * AT_ONCE;
+  for (Index start = Index(blockIdx.x) * THREADS * AT_ONCE + threadIdx.x; start < size;
+       start += step) {
+    Scalar values[AT_ONCE];  // all loads come first, since `out` may be one of the vectors
+    UNROLLED(k, AT_ONCE) {
+      const Index i = start + k * THREADS;
+      values[k] = Scalar(0);
+      UNROLLED(t, 3) {
+        if (terms.at[t].vector && i < size)
+          values[k] = multiply_add(factors[t], terms.at[t].vector[i], values[k]);
+      }
+    }
+    UNROLLED(k, AT_ONCE) {
+      if (start + k * THREADS < size) dots.add(sums, out, start + k * THREADS, values[k]);
+    }
+    UNROLLED(k, AT_ONCE) {
+      if (out && start + k * THREADS < size) out[start + k * THREADS] = values[k];
+    }
+  }
+  dots.finish(sums);
+}
+
+constexpr int STAGED = sizeof(Scalar) == 16 ? 4 : 8;
+
+// out = A x for short rows. A warp takes 32 rows: its lanes read their entries side by side, so
+// that each byte of A is loaded once, and each lane then adds up one row from shared memory.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    multiply(const int* __restrict__ indptr, const int* __restrict__ indices,
+             const Scalar* __restrict__ data, const Scalar* __restrict__ x, Scalar* out, Dots dots,
+             Index rows, const Log* log) {
+  if (log->halted) return;
+  __shared__ Scalar staged[THREADS / 32][32 * STAGED];
+  Scalar* products = staged[threadIdx.x / 32];
+  const int lane = threadIdx.x % 32;
+  Wide sums[2] = {Wide(0), Wide(0)};
+  for (Index row = Index(blockIdx.x) * THREADS + threadIdx.x; row - lane < rows;
+       row += Index(gridDim.x) * THREADS) {
+    const unsigned begin = indptr[min(row, rows)], end = indptr[min(row + 1, rows)];
+    const unsigned last = from_lane(end, 31);
+    Scalar value(0);
+    for (unsigned base = from_lane(begin, 0); base < last; base += 32 * STAGED) {
+      int columns[STAGED];
+      Scalar entries[STAGED];
+      UNROLLED(k, STAGED) {
+        const unsigned entry = min(base + 32 * k + lane, last - 1);
+        columns[k] = indices[entry], entries[k] = data[entry];
+      }
+      UNROLLED(k, STAGED) products[32 * k + lane] = entries[k] * x[columns[k]];
+      __syncwarp();
+      for (unsigned entry = max(begin, base); entry < min(end, base + 32 * STAGED); ++entry)
+        value = value + products[entry - base];
+      __syncwarp();
+    }
+    if (row < rows) {
+      dots.add(sums, out, row, value);
+      out[row] = value;
+    }
+  }
+  dots.finish(sums);
+}
+
+extern "C" __global__ void record(const Wide* scalar, double enough, Log* log) {
+  if (log->halted) return;
+  const double value = modulus(*scalar);
+  log->values[int(log->count++)] = value;
+  log->halted = !(value > enough && isfinite(value));
+}

@@ -1,0 +1,56 @@
+"""A sparse matrix times dense vectors."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import cupy
+from nvmath.bindings import cusparse
+
+from multigpu.backend.cuda import descriptors, programs
+from multigpu.backend.cuda.compiler import kernel
+from multigpu.backend.cuda.descriptors import DEFAULT, PLAIN, TYPE, Handle
+from multigpu.backend.protocol import Array
+from multigpu.backend.sparse_protocol import Csr
+
+_SHORT_ROW, _SHORT_ON_AVERAGE = 256, 48
+
+
+class Product:
+    def __init__(self, handle: Handle, a: Csr) -> None:
+        self._handle, self.matrix = handle, a
+        self._workspaces: dict[tuple[int, ...], Any] = {}
+
+    @cached_property
+    def _described(self) -> descriptors.Descriptor:
+        return descriptors.sparse(self.matrix)
+
+    @cached_property
+    def has_short_rows(self) -> bool:
+        a = self.matrix
+        if a.blocksize or not 0 < len(a.data) <= _SHORT_ON_AVERAGE * a.height:
+            return False
+        return int(cupy.diff(a.indptr).max()) <= _SHORT_ROW
+
+    def __call__(self, x: Array, out: Array) -> None:
+        a, x, out = self.matrix, descriptors.flat(x), descriptors.flat(out)
+        if not (a.data.size and out.size):
+            out.fill(0)
+        elif a.blocksize:
+            arguments = *a[:3], *a.blocksize, x, out, len(out), out.size // len(out)
+            multiply = kernel(programs.sparse(a.dtype), "multiply_blocks")
+            multiply((-(-out.size // 256),), (256,), arguments)
+        else:
+            self._by_cusparse(x, out)
+
+    def _by_cusparse(self, x: Array, out: Array) -> None:
+        one, zero = descriptors.one_and_zero(x.dtype)
+        source, target = descriptors.dense(x), descriptors.dense(out)
+        name, ops = ("sp_mv", [PLAIN]) if x.ndim == 1 else ("sp_mm", [PLAIN, PLAIN])
+        operands = one, self._described.address, source.address, zero, target.address
+        arguments = self._handle(), *ops, *operands, TYPE[x.dtype.char], DEFAULT
+        if x.shape not in self._workspaces:
+            size = getattr(cusparse, f"{name}_buffer_size")(*arguments)
+            self._workspaces[x.shape] = descriptors.workspace(size)
+        getattr(cusparse, name)(*arguments, self._workspaces[x.shape].ptr)

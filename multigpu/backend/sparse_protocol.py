@@ -1,0 +1,136 @@
+"""What the layers above may ask of a device about sparse matrices, and the vectors of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Array = Any
+MOST_ENTRIES = 2**31 - 1
+"""On one device, indices have 32 bits."""
+
+
+class Csr(NamedTuple):
+    """Compressed rows whose columns ascend, and do not repeat.
+
+    With `data` of shape (blocks, r, c) it is BSR, and the indices count blocks.
+    """
+
+    indptr: Array
+    indices: Array
+    data: Array
+    width: int
+
+    @property
+    def blocksize(self) -> tuple[int, int] | None:
+        return self.data.shape[1:] or None
+
+    @property
+    def height(self) -> int:
+        return (len(self.indptr) - 1) * (self.blocksize or (1, 1))[0]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    def astype(self, dtype: np.dtype[Any]) -> Csr:
+        return self._replace(data=self.data.astype(dtype, copy=False))
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A constant, times and over at most two scalars each, which stay on their device."""
+
+    constant: complex = 1
+    over: tuple[Array, ...] = ()
+    under: tuple[Array, ...] = ()
+
+    def __neg__(self) -> Ratio:
+        return Ratio(-self.constant, self.over, self.under)
+
+    def __mul__(self, other: Ratio) -> Ratio:
+        constant = self.constant * other.constant
+        return Ratio(constant, self.over + other.over, self.under + other.under)
+
+    def __truediv__(self, other: Ratio) -> Ratio:
+        return self * Ratio(1 / other.constant, other.under, other.over)
+
+
+Terms = Sequence[tuple[Ratio, Array]]
+
+
+class Product(Protocol):
+    def __call__(self, x: Array, out: Array) -> None:
+        """out = a x, for C-contiguous vectors or matrices."""
+
+
+class Triangular(Protocol):
+    def solve(self, b: Array, out: Array) -> None:
+        """out = a^-1 b, for C-contiguous vectors or matrices."""
+
+
+class Vectors(Protocol):
+    """Arithmetic on C-contiguous arrays of one dtype, which never waits for the device.
+
+    So that a host which runs ahead does no harm, `combine` and `record` do nothing once it has
+    halted: at a ratio that is not finite, or a recorded value that is small enough or not finite.
+    """
+
+    def combine(self, out: Array, terms: Terms, dots: Sequence[Array]) -> Array:
+        """out = the sum of up to three terms; it may be the first one's array, or None.
+
+        Returns the sum's inner products d^H out with up to two `dots`, in double precision.
+        """
+
+    def multiply(self, a: Product, x: Array, out: Array, dots: Sequence[Array]) -> Array:
+        """out = a x. Returns as `combine` does."""
+
+    def record(self, value: Array, enough: float) -> None:
+        """Keep a scalar's modulus. At most `RECORDS` may wait to be read."""
+
+    def read(self) -> tuple[list[float], bool]:
+        """Wait for the values recorded since the last reading. Also says whether it has halted."""
+
+    def resume(self) -> None: ...
+
+
+RECORDS = 64
+
+
+class Sparse(Protocol):
+    """Matrices have 32-bit indices and one dtype. Only `product` takes BSR."""
+
+    def export(self, a: Csr) -> Any:
+        """As SciPy's or CuPy's matrix of the same arrays, whose indices may have 64 bits."""
+
+    def product(self, a: Csr) -> Product: ...
+
+    def triangular(self, a: Csr, *, lower: bool) -> Triangular:
+        """Of a matrix that holds only that triangle, with no zero on its diagonal."""
+
+    def vectors(self, dtype: np.dtype[Any]) -> Vectors: ...
+
+    def add(self, a: Csr, b: Csr) -> Csr:
+        """With an entry wherever either has one."""
+
+    def multiply(self, a: Csr, b: Csr) -> Csr: ...
+
+    def transpose(self, a: Csr) -> Csr: ...
+
+    def sample(self, a: Csr, x: Array, y: Array) -> Array:
+        """The entries of x y^T where `a` has entries. Both are C-contiguous."""
+
+    def ilu0(self, a: Csr, boost: float | None) -> Array:
+        """L - I + U on the pattern of `a`, which holds its whole diagonal.
+
+        Pivots no larger than `boost` become it. Rows after a zero pivot mean nothing.
+        """
+
+    def label_rows(self, a: Csr, labels: Array, first: int, *, lower: bool, colour: bool) -> None:
+        """Row i sets ``labels[first + i]`` from the labels of its columns, which come before it.
+
+        Its level is one more than the highest; its colour is the least that none of them has.
+        """

@@ -1,0 +1,35 @@
+"""Sparse matrices across the workers. The names in `__all__` are public; the modules are not."""
+
+from multigpu.sparse.array import SparseArray
+from multigpu.sparse.building import asarray, from_row_blocks
+from multigpu.sparse.exponential import expm_multiply
+from multigpu.sparse.labels import color
+from multigpu.sparse.preconditioners import Preconditioner, ic0, ilu0, jacobi
+from multigpu.sparse.pruning import prune
+from multigpu.sparse.sampling import gather, scatter, sddmm, vdot
+from multigpu.sparse.solving import Solution, solve
+from multigpu.sparse.triangular import TriangularSolver
+
+__all__ = [
+    "Preconditioner",
+    "Solution",
+    "SparseArray",
+    "TriangularSolver",
+    "asarray",
+    "color",
+    "expm_multiply",
+    "from_row_blocks",
+    "gather",
+    "ic0",
+    "ilu0",
+    "jacobi",
+    "prune",
+    "scatter",
+    "sddmm",
+    "solve",
+    "vdot",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__

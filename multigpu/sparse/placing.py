@@ -1,0 +1,88 @@
+"""Bringing sparse operands to where the work runs, and their rows back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Backend
+from multigpu.backend.select import CPU
+from multigpu.backend.sparse_protocol import Csr
+from multigpu.runtime.immediate import ProcessSite
+from multigpu.runtime.plan import Plan
+from multigpu.runtime.site import Where, site_of
+from multigpu.sparse import csr, inputs
+from multigpu.sparse.block import Block, Box
+from multigpu.sparse.partition import Edges
+from multigpu.sparse.spread import Spread, assemble, from_matrix, row_unit
+
+
+def site_for(*operands: Any) -> Where:
+    """For `Spread`s, SciPy's and CuPy's matrices, and dense operands."""
+    arrays, as_dask = [], False
+    for x in operands:
+        if not isinstance(x, Spread):
+            arrays.append(inputs.values_of(x) if inputs.is_library_matrix(x) else x)
+        elif x.site.backend is None:
+            return x.site
+        else:
+            arrays.append(x.blocks[0].matrix.data)
+            as_dask |= x.site.as_dask
+    return site_of(*arrays, factor=ProcessSite(CPU, as_dask))
+
+
+def is_at(a: Spread, site: Where) -> bool:
+    return a.site.backend is site.backend if site.backend else a.site == site
+
+
+def placed(plan: Plan, site: Where, a: Any, name: str = "A") -> Spread:
+    """A `Spread` or a library's matrix, on `site`."""
+    if not isinstance(a, Spread):
+        blocksize = inputs.check_blocksize(getattr(a, "blocksize", None))
+        return from_matrix(plan, site, inputs.compressed(a, name), blocksize)
+    if not is_at(a, site):
+        return from_matrix(plan, site, collected(a), a.blocksize)
+    return a
+
+
+def aligned(plan: Plan, site: Where, a: Spread, edges: Edges, workers: Sequence[str]) -> Spread:
+    """With these row blocks; as CSR if they would cut its own."""
+    unit = row_unit(a.shape, a.blocksize)
+    blocksize = None if any(edge % unit for edge in edges) else a.blocksize
+    if not is_at(a, site):
+        return from_matrix(plan, site, collected(a), blocksize, edges)
+    parts = a.rows_at(plan, edges, workers)
+    return assemble(plan, site, parts, a.shape, a.dtype, blocksize, edges, workers)
+
+
+def one_block_each(plan: Plan, a: Spread) -> Spread:
+    """With no more blocks than there are workers in use, as a loop needs."""
+    count = len(plan.workers)
+    if len(a.blocks) <= count:
+        return a
+    edges = tuple(a.edges[len(a.blocks) * i // count] for i in range(count + 1))
+    return aligned(plan, a.site, a, edges, plan.workers)
+
+
+def collected(a: Spread) -> Csr:
+    """The whole matrix, in new arrays on the host."""
+
+    def build(plan: Plan) -> Csr:
+        parts = [box.value for box in plan.fetch(plan.finish(a.each(plan, _rows_on_host)))]
+        starts = np.cumsum([0, *(len(part.data) for part in parts)])
+        index = csr.index_type(max(starts[-1], *a.shape))
+        ends = [part.indptr[1:] + start for part, start in zip(parts, starts, strict=False)]
+        return Csr(
+            np.concatenate([[0], *ends]).astype(index),
+            np.concatenate([part.indices for part in parts], dtype=index),
+            np.concatenate([part.data for part in parts]),
+            a.shape[1],
+        )
+
+    return a.site.run("to_scipy", build)
+
+
+def _rows_on_host(backend: Backend, block: Block) -> Box:
+    return Box(csr.on_host(block.whole_rows()))

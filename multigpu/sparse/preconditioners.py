@@ -1,0 +1,145 @@
+"""Preconditioners for the Krylov solvers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Literal
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.runtime.operands import common_dtype
+from multigpu.runtime.plan import Handle, Plan
+from multigpu.runtime.site import Where
+from multigpu.sparse import incomplete, moving
+from multigpu.sparse.array import sides, square
+from multigpu.sparse.incomplete import Factors
+from multigpu.sparse.placing import aligned, is_at, placed, site_for
+from multigpu.sparse.prepared import Prepared, check_solution
+from multigpu.sparse.spread import Spread
+
+
+class Preconditioner(Prepared):
+    """An approximation M of a matrix, made by `ilu0`, `ic0` or `jacobi`."""
+
+    def __init__(self, *arguments: object) -> None:
+        raise TypeError("make a preconditioner with mg.sparse.ilu0, ic0 or jacobi")
+
+    _recipe: tuple[Any, ...]
+
+    @property
+    def shift(self) -> float:
+        """The largest shift that `ic0` used in any block; 0 for the other kinds."""
+        a, parts = self._matrix, self._made["own"][1]
+
+        def build(plan: Plan) -> float:
+            held = zip(parts, a.homes(plan), strict=True)
+            shifts = [plan.call(_shift, part, on=worker, movable=True) for part, worker in held]
+            return max(plan.fetch(plan.finish(shifts)))
+
+        return a.site.run("shift", build)
+
+    def _factors_for(self, plan: Plan, site: Where, a: Spread) -> list[Handle]:
+        """For the row blocks of `a`. If those differ from its own, it is made again for them."""
+        source = self._matrix
+        for like, parts in self._made.values():
+            if is_at(like, site) and like.edges == a.edges:
+                return parts
+        like = aligned(plan, site, source, a.edges, a.homes(plan))
+        self._made["other"] = like, plan.stage(like.each(plan, *self._recipe))
+        return self._made["other"][1]
+
+    def solve(self, r: Any) -> Array:
+        """Solve M z = r, for `r` of shape (n,) or (n, k)."""
+        r = sides(self.shape, r, "r")
+        site, dtype = site_for(self._matrix, r), common_dtype(self, r)
+
+        def build(plan: Plan) -> Array:
+            kept = (like for like, _ in self._made.values() if is_at(like, site))
+            a = next(kept, None) or placed(plan, site, self._matrix)
+            parts, homes = self._factors_for(plan, site, a), a.homes(plan)
+            rows = moving.deal(plan, r, a.edges, homes)
+            handles = [
+                plan.call(_apply, part, own, first, dtype, on=worker, movable=True)
+                for part, own, first, worker in zip(parts, rows, a.edges, homes, strict=False)
+            ]
+            return moving.result(plan, site, handles, moving.chunks_of(r.shape, a.edges), dtype)
+
+        return site.run("precondition", build)
+
+
+def _shift(backend: Backend, factors: Factors) -> float:
+    return factors.shift
+
+
+def _apply(
+    backend: Backend, factors: Factors, rows: moving.Rows, first: int, dtype: DType
+) -> Array:
+    r = moving.contiguous(backend, rows, dtype)
+    factors.solve(backend, r, z := backend.xp.empty_like(r))
+    check_solution(z, r, "r", first)
+    return z
+
+
+def _make(factor: Callable[..., Factors], A: Any, *options: object) -> Preconditioner:
+    matrix = square(A, "A")
+    site, made = site_for(matrix), object.__new__(Preconditioner)
+    made._recipe = factor, *options
+
+    def build(plan: Plan) -> None:
+        a = placed(plan, site, matrix)
+        Prepared.__init__(made, a)
+        made._made["own"] = a, plan.stage(a.each(plan, *made._recipe))
+
+    site.run(factor.__name__, build)
+    return made
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+
+
+def jacobi(A: Any) -> Preconditioner:
+    """The diagonal of `A`. A zero on it raises `SingularMatrixError`, whose `index` is its row."""
+    return _make(incomplete.jacobi, A)
+
+
+def ilu0(A: Any, *, boost: float | None = None) -> Preconditioner:
+    """Incomplete LU without fill or pivoting, of each worker's diagonal block of `A`.
+
+    Parameters
+    ----------
+    boost
+        A pivot whose modulus is at most this is replaced by it.
+
+    Raises
+    ------
+    SingularMatrixError
+        At a zero pivot. Its `index` is the row.
+    """
+    if boost is not None and not _is_size(boost):
+        raise ValueError(f"boost must be None or a number that is not negative, not {boost!r}")
+    return _make(incomplete.ilu0, A, float(boost) if boost else None)
+
+
+def ic0(A: Any, *, shift: float | Literal["auto"] | None = "auto") -> Preconditioner:
+    """Incomplete Cholesky without fill, of each worker's diagonal block of a Hermitian `A`.
+
+    It reads the lower triangle only.
+
+    Parameters
+    ----------
+    shift
+        Factor ``A + shift * diag(A)``. With "auto", each block tries 0, then 0.001, and doubles
+        that until it succeeds. None means 0.
+
+    Raises
+    ------
+    NotPositiveDefiniteError
+        At a pivot that is not positive. Its `index` is the row.
+    """
+    if isinstance(shift, str) and shift == "auto":
+        return _make(incomplete.ic0, A, None)
+    if shift is not None and not _is_size(shift):
+        raise ValueError(f"shift must be 'auto' or a number that is not negative, not {shift!r}")
+    return _make(incomplete.ic0, A, float(shift or 0))
