@@ -19,6 +19,7 @@ SUITES = {
     "cpu": "cpu.in_process",
     "banded": "banded.in_process",
     "batched_dask": "batched_dask.through_dask",
+    "exact": "exact.in_process",
     "monitor": "monitor.through_dask",
     "kernel_times": "kernel_times.in_process",
     "projection_check": "projection.check",

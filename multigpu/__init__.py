@@ -27,6 +27,7 @@ from multigpu.errors import (
     SingularMatrixError,
     WorkerLostError,
 )
+from multigpu.exact.nullspace import integer_nullspace
 from multigpu.notebook.monitor import monitor
 from multigpu.notebook.scaling import scaling
 from multigpu.notebook.trace import trace
@@ -59,6 +60,7 @@ __all__ = [
     "eigvalsh",
     "expm",
     "expm_frechet",
+    "integer_nullspace",
     "inv",
     "lstsq",
     "lu",

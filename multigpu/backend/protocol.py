@@ -245,6 +245,9 @@ class Backend(Protocol):
     def bidiagonalize_stack(self, a: Array) -> tuple[Array, Array, Array]:
         """(d, e, vh) of tall or square matrices. U replaces `a`."""
 
+    def modular(self) -> ModuleType:
+        """Arithmetic modulo primes: `modular.py` of this backend."""
+
     # Batched
 
     def expm(self, a: Array) -> Array:

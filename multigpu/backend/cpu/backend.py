@@ -96,6 +96,11 @@ class CpuBackend:
     ) -> AbstractContextManager[Mark]:
         return nullcontext(Mark())
 
+    def modular(self) -> ModuleType:
+        from multigpu.backend.cpu import modular
+
+        return modular
+
     def roughly(self) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -140,6 +140,11 @@ class CudaBackend:
     ) -> None:
         blas.gemm(self._lanes.handle("blas"), 1, a, b, add, out, (trans_a, trans_b))
 
+    def modular(self) -> ModuleType:
+        from multigpu.backend.cuda import modular
+
+        return modular
+
     def roughly(self) -> AbstractContextManager[None]:
         return blas.with_tf32(self._lanes.handle("blas"))
 

@@ -65,6 +65,10 @@ def swaps(dtype: DType) -> Program:
     return Program("swaps.cu", dtype)
 
 
+def modular() -> Program:
+    return Program("modular.cu", DTYPES[1])
+
+
 def expm_steps(dtype: DType) -> Program:
     return Program("expm_steps.cu", dtype)
 
@@ -167,6 +171,7 @@ def banded_pivoting(dtype: DType, reach: int, periodic: bool) -> Program:
 def every_program(*, tensor: bool) -> Iterator[Program]:
     """Only the ways of cutting a block into systems are sampled: they take turns."""
     turns = cycle(range(11))
+    yield modular()
     for dtype in DTYPES:
         yield from (matrices(dtype), swaps(dtype), expm_steps(dtype))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}

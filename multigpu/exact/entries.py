@@ -1,0 +1,121 @@
+"""Reading any kind of matrix as exact integers on the host."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+
+from multigpu.backend.protocol import Array
+from multigpu.backend.select import gpu_of
+from multigpu.exact.sizes import check_shape
+from multigpu.runtime.arrays import to_numpy
+from multigpu.runtime.operands import as_operand, is_dask
+from multigpu.runtime.site import Where, site_of
+from multigpu.runtime.warning import warn
+
+
+def read(a: Any) -> tuple[Array, Where]:
+    """`a` as int64, or as Python integers if it needs them, and where its work belongs."""
+    if not hasattr(a, "shape"):
+        a = np.array(a, object)  # left to itself, NumPy makes floats of [2**63, -1]
+    check_shape(tuple(a.shape))
+    if type(a).__module__.startswith("cupyx.scipy.sparse"):
+        return _from_sparse(a.get()), site_of(a.data)
+    if issparse(a):
+        matrix = _from_sparse(a)
+        return matrix, site_of(matrix)
+    if hasattr(a, "todense"):
+        a = a.todense()
+    elif hasattr(a, "iloc"):
+        a = a.astype(object)  # or pandas gives all its columns one dtype
+    if not is_dask(a) and gpu_of(a) is None:
+        a = np.asanyarray(a)
+    if a.dtype == object and not np.ma.is_masked(a):
+        host = np.asarray(a)
+    else:
+        a = as_operand(a, "a")
+        host = to_numpy(a)
+    check_shape(host.shape)  # a lazy array may not have known it
+    values = _integers(host.ravel(), lambda i: divmod(i, host.shape[1]))
+    return values.reshape(host.shape), site_of(a)
+
+
+def _from_sparse(a: Any) -> Array:
+    """Duplicates add up, and not in the matrix's own dtype, where they could overflow."""
+    if a.dtype == bool:
+        return a.toarray().astype(np.int64)
+    stored = a.tocoo()
+    values = _integers(stored.data, lambda i: (stored.row[i], stored.col[i]))
+    matrix = np.zeros(a.shape, object)
+    np.add.at(matrix, (stored.row, stored.col), values.astype(object))
+    return _narrowed(matrix)
+
+
+def _integers(values: Array, place: Callable[[int], tuple[int, int]]) -> Array:
+    if values.dtype.kind == "c":
+        raise TypeError(f"a must hold integers, not {values.dtype}; stack a.real on a.imag")
+    if values.dtype.kind in "biu":
+        return values.astype(np.int64) if np.can_cast(values, np.int64) else _narrowed(values)
+    if values.dtype.kind == "f":
+        exact = abs(values) < min(_first_gap(values.dtype), 2**63)
+        if (exact & (values == np.rint(values))).all():
+            return values.astype(np.int64)
+
+    def entry(i: int) -> str:
+        return "at row {}, column {}".format(*place(i))
+
+    integers, doubtful = np.empty(len(values), object), None
+    for i, value in enumerate(values):
+        if isinstance(value, int | np.bool_) or hasattr(value, "__index__"):
+            integers[i] = int(value)
+            continue
+        if not isinstance(value, numbers.Real | Decimal):
+            raise TypeError(f"a must hold integers, and has a {type(value).__name__} {entry(i)}")
+        if (whole := _whole(value)) is None:
+            raise ValueError(
+                f"a holds {_shown(value)} {entry(i)}, which is not an integer; "
+                "multiply that row by a common denominator, or correct the entry"
+            )
+        integers[i] = whole
+        is_float = isinstance(value, float | np.floating)
+        if doubtful is None and is_float and abs(whole) >= _first_gap(np.result_type(value)):
+            doubtful = i
+    if doubtful is not None:
+        warn(
+            f"a holds the float {values[doubtful]} {entry(doubtful)}, which is so large that it "
+            "may have been rounded; it is taken as stored, so pass Python integers instead"
+        )
+    return _narrowed(integers)
+
+
+def _first_gap(dtype: Any) -> int:
+    """From here on, a float stands for several integers."""
+    return 2 ** (int(np.finfo(dtype).nmant) + 1)
+
+
+def _whole(value: Any) -> int | None:
+    try:
+        whole = int(value)
+    except (OverflowError, ValueError):
+        return None
+    return whole if whole == value else None
+
+
+def _shown(value: Any) -> str:
+    try:
+        return str(value)
+    except ValueError:  # Python limits the digits that it prints
+        return "a long fraction"
+
+
+def _narrowed(integers: Array) -> Array:
+    integers = integers.astype(object, copy=False)
+    try:
+        return integers.astype(np.int64)
+    except OverflowError:
+        return integers
