@@ -49,13 +49,27 @@ def pivots_of(echelon: Any, rank: int) -> list[int]:
 
 
 @cache
-def primes() -> Array:
+def _sieve() -> Array:
     """The 52,000 or so just below 2**29, downwards: over twice what the longest answer takes."""
     top, width = 2 ** (PRIME_BITS + 1), 2**20
     is_prime = np.ones(width, bool)  # of top - i
     for divisor in (2, *range(3, math.isqrt(top) + 1, 2)):
         is_prime[top % divisor :: divisor] = False
-    return (top - np.flatnonzero(is_prime)).astype(np.uint32)
+    return top - np.flatnonzero(is_prime)
+
+
+def primes(start: int, count: int) -> list[int]:
+    """Of one fixed list."""
+    if start + count > len(_sieve()):
+        raise ValueError(f"{start + count:,} primes are needed, and there are {len(_sieve()):,}")
+    return _sieve()[start : start + count].tolist()
+
+
+def remainder_terms(primes: list[int]) -> tuple[int, list[int], list[int]]:
+    """For the Chinese remainder theorem: the product M, each M / p, and its inverse modulo p."""
+    modulus = math.prod(primes)
+    cofactors = [modulus // prime for prime in primes]
+    return modulus, cofactors, [pow(c % p, -1, p) for c, p in zip(cofactors, primes, strict=True)]
 
 
 def primes_for(bits: int) -> int:

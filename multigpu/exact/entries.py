@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -62,55 +64,47 @@ def _integers(values: Array, place: Callable[[int], tuple[int, int]]) -> Array:
     if values.dtype.kind in "biu":
         return values.astype(np.int64) if np.can_cast(values, np.int64) else _narrowed(values)
     if values.dtype.kind == "f":
-        exact = abs(values) < min(_first_gap(values.dtype), 2**63)
-        if (exact & (values == np.rint(values))).all():
-            return values.astype(np.int64)
+        plain = (abs(values) < min(_first_gap(values.dtype), 2**63)) & (values == np.rint(values))
+        integers = np.where(plain, values, 0).astype(np.int64)
+        if plain.all():
+            return integers
+    else:
+        plain, integers = np.fromiter((type(x) is int for x in values), bool), values
 
-    def entry(i: int) -> str:
-        return "at row {}, column {}".format(*place(i))
-
-    integers, doubtful = np.empty(len(values), object), None
-    for i, value in enumerate(values):
-        if isinstance(value, int | np.bool_) or hasattr(value, "__index__"):
-            integers[i] = int(value)
-            continue
-        if not isinstance(value, numbers.Real | Decimal):
-            raise TypeError(f"a must hold integers, and has a {type(value).__name__} {entry(i)}")
-        if (whole := _whole(value)) is None:
-            raise ValueError(
-                f"a holds {_shown(value)} {entry(i)}, which is not an integer; "
-                "multiply that row by a common denominator, or correct the entry"
-            )
-        integers[i] = whole
-        is_float = isinstance(value, float | np.floating)
-        if doubtful is None and is_float and abs(whole) >= _first_gap(np.result_type(value)):
-            doubtful = i
-    if doubtful is not None:
+    integers, doubt = integers.astype(object), None
+    for i in np.flatnonzero(~plain).tolist():
+        value, where = values[i], "at row {}, column {}".format(*place(i))
+        integers[i] = _integer(value, where)
+        if isinstance(value, float | np.floating) and abs(value) >= _first_gap(type(value)):
+            doubt = doubt or f"{value} {where}"
+    if doubt:
         warn(
-            f"a holds the float {values[doubtful]} {entry(doubtful)}, which is so large that it "
-            "may have been rounded; it is taken as stored, so pass Python integers instead"
+            f"a holds the float {doubt}, which is so large that it may have been rounded; "
+            "it is taken as stored, so pass Python integers instead"
         )
     return _narrowed(integers)
+
+
+def _integer(value: Any, where: str) -> int:
+    with suppress(TypeError):
+        return int(operator.index(value))
+    if not isinstance(value, numbers.Real | Decimal | np.bool_):
+        raise TypeError(f"a must hold integers, and has a {type(value).__name__} {where}")
+    with suppress(OverflowError, ValueError):
+        if (whole := int(value)) == value:
+            return whole
+    shown = "a long fraction"
+    with suppress(ValueError):  # Python limits the digits that it prints
+        shown = str(value)
+    raise ValueError(
+        f"a holds {shown} {where}, which is not an integer; "
+        "multiply that row by a common denominator, or correct the entry"
+    )
 
 
 def _first_gap(dtype: Any) -> int:
     """From here on, a float stands for several integers."""
     return 2 ** (int(np.finfo(dtype).nmant) + 1)
-
-
-def _whole(value: Any) -> int | None:
-    try:
-        whole = int(value)
-    except (OverflowError, ValueError):
-        return None
-    return whole if whole == value else None
-
-
-def _shown(value: Any) -> str:
-    try:
-        return str(value)
-    except ValueError:  # Python limits the digits that it prints
-        return "a long fraction"
 
 
 def _narrowed(integers: Array) -> Array:

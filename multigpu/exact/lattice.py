@@ -1,12 +1,13 @@
 """From a basis of the rational solutions to a basis of the integer ones.
 
-With d the common denominator, the pivot unknowns are Y z / d for the free unknowns z. So the
-integer solutions are the z with Y z = 0 modulo d, a lattice that is cut out one row at a time.
+With d the common denominator, the pivot unknowns are z Y / d for a row z of free unknowns. So the
+integer solutions are the z with z Y = 0 modulo d, a lattice cut out by one column at a time.
 """
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,25 +15,44 @@ from multigpu.backend.integers import flint, from_flint, to_flint
 from multigpu.backend.protocol import Array
 from multigpu.exact.echelon import Solutions
 
+_LLL_BUDGET = 2**31
+"""In the units of `_lll_cost`: a few seconds."""
+
 
 def saturated(solutions: Solutions) -> Array:
     """Columns whose integer combinations are all the integer solutions."""
     pivots, free, vectors = solutions
     d = math.lcm(*vectors[:, -1])
     y = vectors[:, :-1] * (d // vectors[:, -1:])
-    z = to_flint(_congruent(y, d))
-    z = z.lll()
-    basis = np.empty((len(free), len(pivots) + len(free)), object)
-    basis[:, pivots], basis[:, free] = from_flint(z * to_flint(y) / d), from_flint(z)
-    basis = from_flint(to_flint(basis).lll())
+    z = _congruent(y, d)
+
+    def whole(z: Any, numerators: Any) -> Array:
+        basis = np.empty((len(free), len(pivots) + len(free)), object)
+        # FLINT's division raises unless it is exact, so these are solutions.
+        basis[:, pivots], basis[:, free] = from_flint(numerators / d), from_flint(z)
+        return basis
+
+    if _lll_cost(z, y, d) > _LLL_BUDGET:  # then z is sparse, which FLINT would not use
+        products = [row[used] @ y[used] for row in z for used in [np.flatnonzero(row)]]
+        return whole(to_flint(z), to_flint(np.array(products))).T.copy()
+    # Most of the work is done on z alone, whose rows are shorter.
+    short = to_flint(z).lll(delta=0.75)
+    basis = from_flint(to_flint(whole(short, short * to_flint(y))).lll())
     for vector in basis:
         if vector[np.flatnonzero(vector)[-1]] < 0:
             vector *= -1
     return basis.T.copy()
 
 
+def _lll_cost(z: Array, y: Array, d: int) -> int:
+    """The cube of the lattice's dimension, times roughly the bits of its volume."""
+    steepness = abs(y).max(initial=0).bit_length() - d.bit_length()
+    bits = sum(x.bit_length() - 1 for x in z.diagonal()) + min(y.shape) * max(steepness - 16, 0)
+    return len(z) ** 3 * (bits + 32)
+
+
 def _congruent(y: Array, modulus: int) -> Array:
-    """The Hermite basis, as the rows of a lower triangle, of the z with z y = 0 modulo d."""
+    """The Hermite basis, as the rows of a lower triangle, of the z with z y = 0 modulo that."""
     count, congruences = y.shape
     fmpz = flint().fmpz
     d = fmpz(modulus)

@@ -8,13 +8,17 @@ import numpy as np
 
 from multigpu.backend.integers import flint
 from multigpu.backend.protocol import Array
+from multigpu.backend.select import CPU
 from multigpu.exact.echelon import by_flint
 from multigpu.exact.entries import read
 from multigpu.exact.lattice import saturated
+from multigpu.exact.multimodular import by_primes
 from multigpu.exact.sizes import check_growth
+from multigpu.runtime.naming import one_operation
 from multigpu.runtime.site import Where
 
 
+@one_operation()
 def integer_nullspace(a: Any, *, lattice: bool = True) -> Array:
     """A basis of the integer solutions of ``a @ x == 0``, exactly.
 
@@ -57,5 +61,5 @@ def basis_at(a: Array, site: Where, *, lattice: bool) -> Array:
     if not a.any():
         return np.identity(a.shape[1], object)
     check_growth(a)
-    solutions = by_flint(a).primitive()
+    solutions = (by_flint(a) if site.backend is CPU else by_primes(a, site)).primitive()
     return saturated(solutions) if lattice and len(solutions.free) else solutions.columns()

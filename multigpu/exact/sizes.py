@@ -53,6 +53,6 @@ def minor_bits(a: Array) -> Array:
     squares = np.square(a if a.dtype == object else a.astype(float))
     bounds = []
     for axis in (0, 1):
-        norms = sorted((math.log2(max(x, 1)) / 2 for x in squares.sum(axis).tolist()), reverse=True)
-        bounds.append(np.cumsum(norms[: min(a.shape)]))
+        largest = np.sort(squares.sum(axis))[::-1][: min(a.shape)]
+        bounds.append(np.cumsum([math.log2(max(x, 1)) / 2 for x in largest]))
     return np.minimum(*bounds)
