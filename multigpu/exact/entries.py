@@ -20,6 +20,9 @@ from multigpu.runtime.operands import as_operand, is_dask
 from multigpu.runtime.site import Where, site_of
 from multigpu.runtime.warning import warn
 
+_FLOATS = float, np.floating
+_REALS: tuple[type[Any], ...] = numbers.Real, Decimal, np.bool_
+
 
 def read(a: Any) -> tuple[Array, Where]:
     """`a` as int64, or as Python integers if it needs them, and where its work belongs."""
@@ -75,7 +78,7 @@ def _integers(values: Array, place: Callable[[int], tuple[int, int]]) -> Array:
     for i in np.flatnonzero(~plain).tolist():
         value, where = values[i], "at row {}, column {}".format(*place(i))
         integers[i] = _integer(value, where)
-        if isinstance(value, float | np.floating) and abs(value) >= _first_gap(type(value)):
+        if isinstance(value, _FLOATS) and abs(integers[i]) >= _first_gap(np.result_type(value)):
             doubt = doubt or f"{value} {where}"
     if doubt:
         warn(
@@ -88,7 +91,7 @@ def _integers(values: Array, place: Callable[[int], tuple[int, int]]) -> Array:
 def _integer(value: Any, where: str) -> int:
     with suppress(TypeError):
         return int(operator.index(value))
-    if not isinstance(value, numbers.Real | Decimal | np.bool_):
+    if not isinstance(value, _REALS):
         raise TypeError(f"a must hold integers, and has a {type(value).__name__} {where}")
     with suppress(OverflowError, ValueError):
         if (whole := int(value)) == value:

@@ -63,7 +63,7 @@ def _congruent(y: Array, modulus: int) -> Array:
         # The carrier is a combination of the rows so far whose first entry is their gcd with d.
         rest = rows[:, i:]
         carrier, gcd = np.zeros(rest.shape[1], object), modulus
-        for j in np.flatnonzero(rest[:, 0]):
+        for j in np.flatnonzero(rest[:, 0]).tolist():
             row, value = rest[j].copy(), int(rest[j, 0])
             common = math.gcd(gcd, value)
             scale, multiple = gcd // common, value // common

@@ -56,6 +56,7 @@ def check(a, solve):
         assert (type(basis), basis.dtype) == (np.ndarray, object)
         assert basis.shape == (a.shape[1], a.shape[1] - fmpz_mat(a).rank())
         assert all(type(x) is int for x in basis.flat)
+        assert all(x[np.flatnonzero(x)[-1]] > 0 for x in basis.T)
     assert rational.T.tolist() == canonical(a)
     assert hermite(lattice) == hermite_kernel(a)
     return rational, lattice
