@@ -21,6 +21,7 @@ SUITES = {
     "sparse_set_up": "sparse.set_up",
     "banded": "banded.in_process",
     "batched_dask": "batched_dask.through_dask",
+    "exact": "exact.in_process",
     "monitor": "monitor.through_dask",
     "kernel_times": "kernel_times.in_process",
     "projection_check": "projection.check",
