@@ -1,4 +1,4 @@
-"""Sparse solvers beside CuPy's and SciPy's, and how set-up grows with the matrix."""
+"""Sparse solvers beside CuPy's, and how set-up grows with the matrix."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ def poisson(side: int, dimensions: int) -> Any:
     return scipy.sparse.diags_array(diagonals, offsets=offsets, format="csr")
 
 
-def _side(n: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(n)
+def side_for(m: Any) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(m.shape[0])
 
 
-def _residual(m: Any, b: np.ndarray, x: Any) -> float:
+def residual(m: Any, b: np.ndarray, x: Any) -> float:
     return np.linalg.norm(b - m @ mg.to_numpy(x)) / np.linalg.norm(b)
 
 
-def _iterate(a: Any, b: Any, method: str, iterations: int) -> Any:
+def iterate(a: Any, b: Any, method: str, iterations: int) -> Any:
     try:
         mg.sparse.solve(a, b, method=method, rtol=0, maxiter=iterations)
     except mg.ConvergenceError as error:
@@ -43,7 +43,7 @@ def _iterate(a: Any, b: Any, method: str, iterations: int) -> Any:
     raise RuntimeError("the solve stopped early, so the times would not compare")
 
 
-def _first(solver: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def first(solver: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return solver(*args, rtol=0, **options)[0]
 
 
@@ -53,19 +53,19 @@ def solvers() -> Iterator[dict]:
     from cupyx.scipy.sparse import csr_matrix
 
     m = poisson(200, 3)
-    b = _side(m.shape[0])
-    error, runs = partial(_residual, m, b), {"cg": 500, "gmres": 120}
+    b = side_for(m)
+    error, runs = partial(residual, m, b), {"cg": 500, "gmres": 120}
     operands = csr_matrix(scipy.sparse.csr_matrix(m)), cupy.asarray(b)
     peers = {
-        "cg": partial(_first, theirs.cg, *operands, maxiter=runs["cg"]),
-        "gmres": partial(_first, theirs.gmres, *operands, maxiter=runs["gmres"], restart=30),
+        "cg": partial(first, theirs.cg, *operands, maxiter=runs["cg"]),
+        "gmres": partial(first, theirs.gmres, *operands, maxiter=runs["gmres"], restart=30),
     }
     times = {method: measure(peer, error, repeats=3) for method, peer in peers.items()}
-    here = measure(partial(_iterate, *operands, "cg", runs["cg"]), error, repeats=5)
+    here = measure(partial(iterate, *operands, "cg", runs["cg"]), error, repeats=5)
     yield row("cg, 200³, 500 iterations, in process", here, "CuPy's cg", times["cg"])
 
     for name, factor in (("100³", poisson(100, 3)), ("1000²", poisson(1000, 2))):
-        lower, side = scipy.sparse.tril(factor, format="csr"), _side(factor.shape[0])
+        lower, side = scipy.sparse.tril(factor, format="csr"), side_for(factor)
         t, v = csr_matrix(scipy.sparse.csr_matrix(lower)), cupy.asarray(side)
 
         def ours(t: Any = t, v: Any = v) -> Any:
@@ -75,31 +75,15 @@ def solvers() -> Iterator[dict]:
         def peer(t: Any = t, v: Any = v) -> Any:
             return [theirs.spsolve_triangular(t, v) for _ in range(100)][-1]
 
-        found = [measure(f, partial(_residual, lower, side), repeats=2) for f in (ours, peer)]
+        found = [measure(f, partial(residual, lower, side), repeats=3) for f in (ours, peer)]
         yield row(f"100 triangular solves, {name}", found[0], "spsolve_triangular", found[1])
 
     with harness.workers_on_one_gpu(1):
         a, placed = mg.sparse.asarray(m), mg.asarray(b)
         for method, count in runs.items():
-            timing = measure(partial(_iterate, a, placed, method, count), error, repeats=5)
+            timing = measure(partial(iterate, a, placed, method, count), error, repeats=5)
             work = f"{method}, 200³, {count} iterations, 1 worker"
             yield row(work, timing, f"CuPy's {method}", times[method])
-
-
-def cpu_workers() -> Iterator[dict]:
-    m = poisson(500, 2)
-    b = _side(m.shape[0])
-    error = partial(_residual, m, b)
-    peer = measure(partial(_first, scipy.sparse.linalg.cg, m, b, maxiter=200), error, repeats=5)
-    with mg.start(2, backend="cpu"):
-        run = partial(_iterate, mg.sparse.asarray(m), mg.asarray(b), "cg", 200)
-        timing = measure(run, error, repeats=5)
-    yield row("cg, 500², 200 iterations, 2 CPU workers", timing, "SciPy's cg", peer)
-
-
-def beside_peers() -> Iterator[dict]:
-    yield from cpu_workers()
-    yield from solvers()
 
 
 def set_up() -> Iterator[dict]:

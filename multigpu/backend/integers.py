@@ -24,7 +24,7 @@ def flint() -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "exact arithmetic needs python-flint; install multigpu with its exact extra, "
-            "as in pip install 'multigpu[exact]'"
+            'as in pip install ".[exact]"'
         ) from error
     return flint
 

@@ -80,9 +80,10 @@ class Vectors(Protocol):
     """
 
     def combine(self, out: Array, terms: Terms, dots: Sequence[Array]) -> Array:
-        """out = the sum of up to three terms; it may be the first one's array, or None.
+        """out = the sum of up to three terms; it may be the first one's array.
 
-        Returns the sum's inner products d^H out with up to two `dots`, in double precision.
+        Returns the sum's inner products d^H out with up to two `dots`, in double precision. For
+        only those of one vector, make it the one term, times 1, and `out` None.
         """
 
     def multiply(self, a: Product, x: Array, out: Array, dots: Sequence[Array]) -> Array:

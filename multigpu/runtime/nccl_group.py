@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -14,11 +15,13 @@ from distributed.comm import get_address_host
 
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import cuda_backend
+from multigpu.errors import WorkerLostError
 from multigpu.runtime.group import POLL_SECONDS, MailGroup
 
 if TYPE_CHECKING:
     from multigpu.backend.cuda.nccl import Communicator
 
+_MAIL_SECONDS = 0.2
 _kept: list[Communicator] = []
 """The latest, which takes seconds to make."""
 
@@ -50,14 +53,23 @@ class NcclGroup(MailGroup):
         try:
             yield
             cuda_backend().xp.cuda.get_current_stream().synchronize()
-            self._raise_failure()
-        except BaseException:
+            if self._failure:  # then kernels were cut short, and the result means nothing
+                raise self._failure[0]
+        except BaseException as error:
+            cause = self._cause(error)
+            self._box.close(cause)  # before the peers see the connection break
             self._nccl.abort()
-            self._raise_failure()
-            raise
+            raise cause from None
         finally:
             over.set()
             sentinel.join()
+
+    def _cause(self, error: BaseException) -> BaseException:
+        """A peer's own error, if there is one, explains whatever NCCL has noticed."""
+        error = next(iter(self._failure), error)
+        if isinstance(error, WorkerLostError) and not self._box.error:
+            time.sleep(_MAIL_SECONDS)
+        return self._box.error or error
 
     def _connect(self) -> Communicator:
         from multigpu.backend.cuda import nccl
@@ -96,11 +108,6 @@ class NcclGroup(MailGroup):
         except Exception as error:
             self._failure.append(error)
             self._nccl.abort()
-
-    def _raise_failure(self) -> None:
-        # A peer's own error explains the broken connection that NCCL may have noticed first.
-        if cause := self._box.error or next(iter(self._failure), None):
-            raise cause from None
 
     def reduce(self, x: Array, *, largest: bool = False) -> Array:
         self._nccl.reduce(x, largest=largest)

@@ -148,4 +148,4 @@ def test_without_flint_the_package_imports_and_the_error_names_the_extra():
     command = [sys.executable, "-c", code + "mg.integer_nullspace([[1, 2]])"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.stdout == "imported\n"
-    assert "multigpu[exact]" in result.stderr
+    assert ".[exact]" in result.stderr

@@ -6,6 +6,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import dask
 import distributed
@@ -24,13 +25,13 @@ from tests.support import eventually, random
 
 def solves(seed=0):
     m, b = poisson(6), random(36, seed=seed)
-    return residual(m, mg.sparse.solve(mg.sparse.asarray(m), b).x, b) <= 1e-8
+    return residual(m, mg.sparse.solve(mg.sparse.asarray(m), b, method="gmres").x, b) <= 1e-8
 
 
 def endless():
     """A solve that takes far longer than any test."""
     a = mg.sparse.asarray(poisson(20000, 1))
-    return lambda: mg.sparse.solve(a, np.ones(20000), method="gmres", restart=2, maxiter=10**8)
+    return partial(mg.sparse.solve, a, np.ones(20000), method="gmres", restart=2, maxiter=10**8)
 
 
 def is_idle(cluster):
@@ -144,7 +145,8 @@ def test_solves_from_several_threads_and_clients_at_once(team):
 
 def test_a_long_solve_is_not_a_stall_but_a_frozen_rank_is(two):
     solve, team = endless(), current_workers()
-    assert solves()
+    with pytest.raises(mg.ConvergenceError):
+        solve(maxiter=8)  # compiles its kernels
     with mg.connect(two.client, stall_timeout=2):
         threading.Timer(4.5, team.activity.cancel).start()
         with pytest.raises(mg.CancelledError):

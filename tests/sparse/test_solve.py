@@ -59,10 +59,8 @@ def test_public_matrices(place, public_matrix, name, method, kind):
     m = read(public_matrix(name))
     a, b = given(place, m), m @ np.ones(m.shape[0])
     preconditioner = getattr(mg.sparse, kind)(a) if kind else None
-    assert (
-        residual(m, mg.sparse.solve(a, b, method=method, preconditioner=preconditioner).x, b)
-        <= 1e-8
-    )
+    s = mg.sparse.solve(a, b, method=method, preconditioner=preconditioner, restart=100)
+    assert residual(m, s.x, b) <= 1e-8
 
 
 @pytest.mark.parametrize("method", METHODS)

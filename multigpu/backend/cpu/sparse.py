@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from multigpu.backend.cpu.vectors import Vectors
 from multigpu.backend.protocol import Array, DType
-from multigpu.backend.sparse_protocol import Csr
+from multigpu.backend.sparse_protocol import Csr, Vectors
 
 _SAMPLED_AT_ONCE = 2**20
 
@@ -61,7 +60,9 @@ class CpuSparse:
         return Triangular(a, lower)
 
     def vectors(self, dtype: DType) -> Vectors:
-        return Vectors(dtype)
+        from multigpu.backend.cpu import vectors
+
+        return vectors.Vectors(dtype)
 
     def add(self, a: Csr, b: Csr) -> Csr:
         # SciPy's own sum drops zeros.

@@ -1,8 +1,9 @@
-"""The loops in which each row needs earlier ones, which no array expression can do."""
+"""Compiled loops: those in which each row needs earlier ones, and the updates of vectors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -11,11 +12,26 @@ import numpy as np
 from multigpu.backend.protocol import Array
 
 
-def _compiled(function: Callable[..., None]) -> Any:
+def _compiled(function: Callable[..., None], **options: object) -> Any:
     try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
     except RuntimeError:  # there is no folder to cache it in
-        return numba.njit(function, nogil=True, error_model="numpy")
+        return numba.njit(function, nogil=True, error_model="numpy", **options)
+
+
+@_compiled
+def update(y: Array, scale: Any, factor: Any, x: Array) -> None:
+    for i in range(len(y)):
+        y[i] = scale * y[i] + factor * x[i]
+
+
+@partial(_compiled, fastmath={"reassoc"})
+def add_dot(x: Array, y: Array, total: Array) -> None:
+    """In the precision of `total`."""
+    value = total[0]
+    for i in range(len(y)):
+        value += total.dtype.type(x[i]).conjugate() * y[i]
+    total[0] = value
 
 
 @_compiled

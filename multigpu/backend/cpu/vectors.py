@@ -1,4 +1,7 @@
-"""The vector updates of an iteration, by level-1 BLAS."""
+"""The vector updates of an iteration.
+
+They are compiled loops, since waking BLAS's threads for each takes longer than the arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 import numpy as np
-from scipy.linalg.blas import get_blas_funcs
 
+from multigpu.backend.cpu import sparse_loops
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.sparse_protocol import Product, Ratio, Terms
 
@@ -15,7 +18,6 @@ from multigpu.backend.sparse_protocol import Product, Ratio, Terms
 class Vectors:
     def __init__(self, dtype: DType) -> None:
         self._dtype, self._wide = dtype, np.result_type(dtype, np.float64)
-        self._axpy = get_blas_funcs("axpy", dtype=dtype)
         self._recorded: list[float] = []
         self._halted = False
 
@@ -32,17 +34,22 @@ class Vectors:
         if self._halted:
             return np.zeros(len(dots), self._wide)
         first = terms[0][1]
-        if out is None and scale == 1 and not others:
-            out = first
-        elif out is not first or scale != 1:
-            out = np.multiply(first, scale, out=out)
+        if out is None:
+            return self._dots(first, dots)
+        if out is not first:
+            out[...] = first
+        if not others and scale != 1:
+            out *= scale
         for factor, (_, x) in zip(others, terms[1:], strict=True):
-            if out.size:
-                self._axpy(x.ravel(), out.ravel(), a=factor)
+            sparse_loops.update(out.ravel(), scale, factor, x.ravel())
+            scale = self._dtype.type(1)
         return self._dots(out, dots)
 
     def _dots(self, out: Array, dots: Sequence[Array]) -> Array:
-        return np.array([np.vdot(d.astype(self._wide, copy=False), out) for d in dots], self._wide)
+        sums = np.zeros(len(dots), self._wide)
+        for i, d in enumerate(dots):
+            sparse_loops.add_dot(d.ravel(), out.ravel(), sums[i:])
+        return sums
 
     def multiply(self, a: Product, x: Array, out: Array, dots: Sequence[Array]) -> Array:
         if self._halted:
