@@ -17,10 +17,14 @@ from tests.support import precise_expm, random, relative_error
 COUNT = 100_000
 
 
-def device() -> str:
+def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return f"one core of {names[0] if names else 'a CPU'}"
+    return names[0] if names else "a CPU"
+
+
+def device() -> str:
+    return f"one core of {processor()}"
 
 
 def _expm() -> dict:

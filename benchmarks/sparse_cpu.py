@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from functools import partial
 
 import scipy.sparse.linalg
+from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
 import multigpu as mg
-from benchmarks.cpu import device
+from benchmarks.cpu import processor
 from benchmarks.harness import measure, row
 from benchmarks.sparse import first, iterate, poisson, residual, side_for
 
-__all__ = ["device", "through_dask"]
+
+def device() -> str:
+    return f"{CPU_COUNT} cores of {processor()}"
 
 
 def through_dask() -> Iterator[dict]:

@@ -1,4 +1,4 @@
-"""The public sparse array, and the checks of sparse operands."""
+"""The public sparse array, and the way into and out of it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ from multigpu.runtime.operands import as_operand, common_dtype
 from multigpu.runtime.plan import Plan
 from multigpu.sparse import algebra, csr, inputs, placing, products
 from multigpu.sparse.placing import placed, site_for
+from multigpu.sparse.shapes import (
+    check_product,
+    check_shape,
+    dense_like,
+    shape_of,
+)
 from multigpu.sparse.spread import Spread
 
 
@@ -158,14 +164,14 @@ class SparseArray:
         if is_sparse(other):
             return _sparse_product(self._spread, operand(other, "the right operand"))
         x = as_operand(other, "the right operand")
-        _check_product(self.shape, x.shape)
+        check_product(self.shape, x.shape)
         return products.times(self._spread, x)
 
     def __rmatmul__(self, other: Any) -> Any:
         if is_sparse(other):
             return _sparse_product(operand(other, "the left operand"), self._spread)
         x = as_operand(other, "the left operand")
-        _check_product(x.shape, self.shape)
+        check_product(x.shape, self.shape)
         if x.ndim == 1:
             return self.T @ x
         return finished((self.T @ x.swapaxes(-2, -1)).swapaxes(-2, -1))
@@ -209,12 +215,8 @@ def operand(m: Any, name: str) -> Any:
             f"{name} must be a sparse matrix of multigpu, SciPy or CuPy, not {type(m).__name__}; "
             "convert it with mg.sparse.asarray"
         )
-    inputs.check_shape(m.shape, name)
+    check_shape(m.shape, name)
     return m._spread if isinstance(m, SparseArray) else m
-
-
-def shape_of(m: Any) -> tuple[int, int]:
-    return inputs.check_shape(m.shape, "the operand")
 
 
 def square(m: Any, name: str) -> Any:
@@ -224,34 +226,8 @@ def square(m: Any, name: str) -> Any:
     return a
 
 
-def dense_like(shape: tuple[int, int], x: Any, name: str) -> Array:
-    x = as_operand(x, name)
-    if x.shape != shape and (*x.shape, 1) != shape:
-        raise ValueError(f"{name} must have the sparse one's shape {shape}, not {x.shape}")
-    return x
-
-
-def sides(shape: tuple[int, ...], b: Any, name: str) -> Array:
-    """A dense vector or matrix with as many rows."""
-    b = as_operand(b, name)
-    if b.ndim not in (1, 2) or b.shape[0] != shape[0]:
-        raise ValueError(
-            f"{name} must be a vector or a matrix with as many rows as the sparse matrix, "
-            f"but their shapes are {b.shape} and {shape}"
-        )
-    return b
-
-
-def _check_product(left: tuple[int, ...], right: tuple[int, ...]) -> None:
-    if not (left and right) or left[-1] != right[-2:][0]:
-        raise ValueError(
-            "the left operand must have as many columns as the right has rows, "
-            f"but their shapes are {left} and {right}"
-        )
-
-
 def _sparse_product(a: Any, b: Any) -> SparseArray:
-    _check_product(shape_of(a), shape_of(b))
+    check_product(shape_of(a), shape_of(b))
     return sparse_result("sparse_matmul", algebra.multiplied, [a, b])
 
 

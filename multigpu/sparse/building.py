@@ -17,6 +17,7 @@ from multigpu.sparse import csr, inputs
 from multigpu.sparse.array import SparseArray, is_sparse, wrap
 from multigpu.sparse.block import Box, whole_rows
 from multigpu.sparse.placing import collected, is_at
+from multigpu.sparse.shapes import check_blocksize, check_shape
 from multigpu.sparse.spread import Spread, from_matrix, from_pieces
 
 
@@ -49,11 +50,11 @@ def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> Sparse
     >>> a.nnz, mg.to_numpy(a @ [1, 1])
     (3, array([2., 4.]))
     """
-    size = inputs.check_blocksize(getattr(m, "blocksize", None) if blocksize is None else blocksize)
+    size = check_blocksize(getattr(m, "blocksize", None) if blocksize is None else blocksize)
     if isinstance(m, SparseArray):
         return wrap(_again(m._spread, size))
     if is_dask(m):
-        inputs.check_shape(m.shape, "m")
+        check_shape(m.shape, "m")
         rows = m if m.ndim == 1 else m.rechunk({1: -1})
         return from_row_blocks(rows.to_delayed().ravel(), blocksize=size)
     m = m if is_sparse(m) else as_operand(m, "m")
@@ -93,7 +94,7 @@ def from_row_blocks(
     import dask
     from distributed import Future
 
-    size = inputs.check_blocksize(blocksize)
+    size = check_blocksize(blocksize)
     if is_sparse(blocks) or not isinstance(blocks, Iterable) or dask.is_dask_collection(blocks):
         raise TypeError("blocks must be a list of delayed objects or futures; or use asarray")
     if not (given := list(blocks)):

@@ -17,9 +17,10 @@ from multigpu.backend.sparse_protocol import Csr, Ratio
 from multigpu.runtime.operands import common_dtype
 from multigpu.runtime.plan import Plan
 from multigpu.sparse import csr, looping, moving
-from multigpu.sparse.array import sides, square
+from multigpu.sparse.array import square
 from multigpu.sparse.block import Block, check_finite
 from multigpu.sparse.placing import one_block_each, placed, site_for
+from multigpu.sparse.shapes import sides
 from multigpu.sparse.space import ONE, Space
 
 _RADII = dict(

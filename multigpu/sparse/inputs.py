@@ -10,8 +10,9 @@ import scipy.sparse
 
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.sparse_protocol import Csr
-from multigpu.runtime.operands import as_operand, common_dtype, positive_integer
+from multigpu.runtime.operands import as_operand, common_dtype
 from multigpu.sparse import csr
+from multigpu.sparse.shapes import check_shape
 
 
 def _library(m: object) -> Any:
@@ -27,23 +28,6 @@ def is_library_matrix(m: object) -> bool:
 def values_of(m: Any) -> Array:
     """An array on the same device."""
     return m.data if hasattr(getattr(m, "data", None), "nbytes") else np.empty(0)
-
-
-def check_shape(shape: tuple[int, ...], name: str) -> tuple[int, int]:
-    """A vector is one column."""
-    if len(shape) not in (1, 2):
-        raise ValueError(f"{name} must be a matrix or a vector, not of shape {shape}")
-    return int(shape[0]), int(shape[1]) if shape[1:] else 1
-
-
-def check_blocksize(blocksize: Any) -> csr.Blocksize | None:
-    if blocksize is None:
-        return None
-    sides = tuple(blocksize) if isinstance(blocksize, tuple | list) else (blocksize,) * 2
-    if len(sides) != 2:
-        raise ValueError(f"blocksize must be a positive integer or two, not {blocksize!r}")
-    r, c = (positive_integer("blocksize", side) for side in sides)
-    return None if r == c == 1 else (r, c)
 
 
 def compressed(m: Any, name: str) -> Csr:

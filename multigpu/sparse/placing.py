@@ -16,6 +16,7 @@ from multigpu.runtime.site import Where, site_of
 from multigpu.sparse import csr, inputs
 from multigpu.sparse.block import Block, Box
 from multigpu.sparse.partition import Edges
+from multigpu.sparse.shapes import check_blocksize
 from multigpu.sparse.spread import Spread, assemble, from_matrix, row_unit
 
 
@@ -40,7 +41,7 @@ def is_at(a: Spread, site: Where) -> bool:
 def placed(plan: Plan, site: Where, a: Any, name: str = "A") -> Spread:
     """A `Spread` or a library's matrix, on `site`."""
     if not isinstance(a, Spread):
-        blocksize = inputs.check_blocksize(getattr(a, "blocksize", None))
+        blocksize = check_blocksize(getattr(a, "blocksize", None))
         return from_matrix(plan, site, inputs.compressed(a, name), blocksize)
     if not is_at(a, site):
         return from_matrix(plan, site, collected(a), a.blocksize)

@@ -12,10 +12,11 @@ from multigpu.runtime.operands import common_dtype
 from multigpu.runtime.plan import Handle, Plan
 from multigpu.runtime.site import Where
 from multigpu.sparse import incomplete, moving
-from multigpu.sparse.array import sides, square
+from multigpu.sparse.array import square
 from multigpu.sparse.incomplete import Factors
 from multigpu.sparse.placing import aligned, is_at, placed, site_for
 from multigpu.sparse.prepared import Prepared, check_solution
+from multigpu.sparse.shapes import sides
 from multigpu.sparse.spread import Spread
 
 

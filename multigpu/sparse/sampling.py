@@ -10,9 +10,10 @@ from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.runtime.operands import as_operand, common_dtype
 from multigpu.runtime.plan import Plan
 from multigpu.sparse import csr, moving, products
-from multigpu.sparse.array import dense_like, is_sparse, operand, shape_of, sparse_result
+from multigpu.sparse.array import is_sparse, operand, sparse_result
 from multigpu.sparse.block import Block, Box
 from multigpu.sparse.placing import placed, site_for
+from multigpu.sparse.shapes import dense_like, shape_of
 from multigpu.sparse.spread import joined
 
 

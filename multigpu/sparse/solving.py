@@ -14,7 +14,7 @@ from multigpu.errors import ConvergenceError
 from multigpu.runtime.operands import check_choice, common_dtype, positive_integer
 from multigpu.runtime.plan import Plan
 from multigpu.sparse import looping, moving
-from multigpu.sparse.array import sides, square
+from multigpu.sparse.array import square
 from multigpu.sparse.bicgstab import Bicgstab
 from multigpu.sparse.block import Block, check_finite
 from multigpu.sparse.cg import Cg
@@ -23,6 +23,7 @@ from multigpu.sparse.history import History
 from multigpu.sparse.incomplete import Factors
 from multigpu.sparse.placing import one_block_each, placed, site_for
 from multigpu.sparse.preconditioners import Preconditioner
+from multigpu.sparse.shapes import sides
 from multigpu.sparse.space import ONE, Space
 
 _METHODS: dict[str, Any] = {"cg": Cg, "gmres": Gmres, "bicgstab": Bicgstab}

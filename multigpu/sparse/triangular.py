@@ -17,11 +17,12 @@ from multigpu.runtime.plan import Handle, Plan
 from multigpu.runtime.site import Where
 from multigpu.runtime.telemetry import Work, flops_in
 from multigpu.sparse import algebra, csr, moving
-from multigpu.sparse.array import sides, square
+from multigpu.sparse.array import square
 from multigpu.sparse.block import Block, Box
 from multigpu.sparse.labels import label_rows
 from multigpu.sparse.placing import placed, site_for
 from multigpu.sparse.prepared import Prepared, Triangle, check_solution
+from multigpu.sparse.shapes import sides
 from multigpu.sparse.spread import Spread
 
 
