@@ -23,6 +23,8 @@ SUITES = {
     "banded": "banded.in_process",
     "batched_dask": "batched_dask.through_dask",
     "exact": "exact.in_process",
+    "faults": "faults.on_gpu_workers",
+    "faults_cpu": "faults_cpu.on_cpu_workers",
     "monitor": "monitor.through_dask",
     "kernel_times": "kernel_times.in_process",
     "projection_check": "projection.check",

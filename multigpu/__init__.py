@@ -34,7 +34,8 @@ from multigpu.notebook.scaling import scaling
 from multigpu.notebook.trace import trace
 from multigpu.runtime.arrays import asarray, to_numpy
 from multigpu.runtime.cluster import Cluster
-from multigpu.runtime.launch import connect, start
+from multigpu.runtime.connecting import connect
+from multigpu.runtime.launch import start
 
 __version__ = "0.1.0"
 

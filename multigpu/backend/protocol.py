@@ -162,6 +162,9 @@ class Backend(Protocol):
         Lane None overtakes the numbered ones. `uses` is kept alive until the mark is reached.
         """
 
+    def is_broken(self) -> bool:
+        """Whether a fault has left the device unusable for the rest of this process."""
+
     def tidy(self) -> None:
         """Let go of what finished lanes were keeping alive. Safe on any thread."""
 

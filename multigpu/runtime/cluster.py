@@ -131,9 +131,9 @@ def check_stall_timeout(seconds: object) -> float:
     return float(seconds)
 
 
-def workers_of(client: Client) -> Workers:
+def workers_of(client: Client, stall_timeout: float = STALL_TIMEOUT) -> Workers:
     known = getattr(client, "multigpu_workers", None)
-    return known or Workers(client, BackendPlugin(), STALL_TIMEOUT)
+    return known or Workers(client, BackendPlugin(), stall_timeout)
 
 
 def current_workers(*operands: object) -> Workers | None:

@@ -1,10 +1,9 @@
-"""Starting a cluster on this machine, or connecting to one."""
+"""Starting a cluster on this machine."""
 
 from __future__ import annotations
 
 import logging
 import math
-import os
 import warnings
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -18,7 +17,6 @@ from multigpu.runtime.cluster import (
     STALL_TIMEOUT,
     Cluster,
     check_stall_timeout,
-    workers_of,
 )
 from multigpu.runtime.operands import check_choice, positive_integer
 from multigpu.runtime.plugin import BackendPlugin
@@ -110,45 +108,6 @@ def start(
         raise
     _started = arguments, Cluster(team, owned)
     return _started[1]
-
-
-def connect(client_or_address: Any, **options: Any) -> Cluster:
-    """Use a cluster that is already running: on the GPU if its workers are Dask-CUDA's.
-
-    Parameters
-    ----------
-    client_or_address
-        A `distributed.Client`, a Dask cluster, a scheduler's address, or a scheduler file.
-    **options
-        `stall_timeout`, as for `start`, and any argument of `distributed.Client`.
-    """
-    stall_timeout = check_stall_timeout(options.pop("stall_timeout", STALL_TIMEOUT))
-    target = client_or_address
-    owned = []
-    if isinstance(target, Client):
-        if options:
-            raise TypeError(f"{', '.join(options)} cannot apply to a Client that already exists")
-    elif isinstance(target, os.PathLike) or (isinstance(target, str) and ":" not in target):
-        if not os.path.isfile(target):
-            raise FileNotFoundError(
-                f"there is no scheduler file {os.fspath(target)!r}; "
-                "an address needs its port, as in tcp://host:8786"
-            )
-        owned.append(Client(scheduler_file=os.fspath(target), **options))
-    elif isinstance(target, str) or hasattr(target, "scheduler_address"):
-        owned.append(Client(target, **options))
-    else:
-        raise TypeError(
-            f"cannot connect to {target!r}; pass a Client, a cluster, an address or a file"
-        )
-    try:
-        team = workers_of(owned[0] if owned else target)
-    except BaseException:
-        for client in owned:
-            client.close()
-        raise
-    team.watchdog.patience = stall_timeout
-    return Cluster(team, owned)
 
 
 def _usable_gpus(backend: str) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import logging
+import os
 import signal
 import socket
 import threading
@@ -70,7 +71,16 @@ class BackendPlugin(WorkerPlugin):
         nccl_group.disconnect()
         self.backend.close()
 
+    def leave_if_broken(self) -> None:
+        """Only a new process gets a new CUDA context, and its callers recover as from any death."""
+        if self.backend.is_broken():
+            logging.getLogger("multigpu").critical(
+                "worker %s stops: a kernel's fault has broken its CUDA context", self._worker.name
+            )
+            os._exit(1)
+
     def _tidy(self) -> None:
+        self.leave_if_broken()
         self.backend.tidy()
         self.recorder.settle()
         self._transfers.collect()
@@ -136,6 +146,7 @@ class BackendPlugin(WorkerPlugin):
             with self.backend.task(timed=True) as timer:
                 result = function(self.backend, *args)
         except Exception as error:
+            self.leave_if_broken()
             self._reported.add(key)
             traceback.clear_frames(error.__traceback__)
             # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
@@ -181,4 +192,6 @@ def run_task(label: Label, work: Work, function: Callable[..., Any], *args: obje
 
 def ask(method: str, *args: object, dask_worker: Worker) -> Any:
     """For `Client.run`."""
-    return getattr(plugin_of(dask_worker), method)(*args)
+    plugin = plugin_of(dask_worker)
+    plugin.leave_if_broken()
+    return getattr(plugin, method)(*args)

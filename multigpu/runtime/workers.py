@@ -15,7 +15,7 @@ from distributed import Client
 
 from multigpu.backend.protocol import BackendName
 from multigpu.errors import WorkerLostError
-from multigpu.runtime import links
+from multigpu.runtime import links, versions
 from multigpu.runtime.activity import Activity, Operation, current
 from multigpu.runtime.operands import positive_integer
 from multigpu.runtime.plugin import BackendPlugin, ask
@@ -48,9 +48,15 @@ class Workers:
         self.known: dict[str, dict[str, Any]] = {}
         self._capacities: dict[str, int] = {}
         self._lock = threading.Lock()
+        self._check_versions()  # first, for a plugin fails obscurely where this package is missing
         self.watchdog.call(lambda: client.register_plugin(Supervisor()))
         self.watchdog.call(lambda: client.register_plugin(plugin))
         client.multigpu_workers = self
+
+    def _check_versions(self) -> None:
+        found = self.watchdog.call(lambda: self.client.get_versions(packages=versions.PACKAGES))
+        versions.check(found)
+        self._checked = set(found["workers"])
 
     def run(self, function: Callable[..., Any], *args: object, on: Sequence[str]) -> dict[str, Any]:
         return self.watchdog.call(lambda: self.client.run(function, *args, workers=list(on)))
@@ -98,10 +104,15 @@ class Workers:
             return sorted(self.known.values(), key=lambda w: (len(w["worker"]), w["worker"]))
 
     def _meet(self, addresses: list[str]) -> dict[str, dict[str, Any]]:
+        if not self._checked.issuperset(addresses):
+            self._check_versions()
         known = self.run(ask, "identity", on=addresses)
-        backends = {worker["backend"] for worker in known.values()}
-        if len(backends) > 1:
-            raise ValueError("the cluster mixes Dask-CUDA workers with others; use one kind")
+        has = {f"worker {address}": worker["backend"] for address, worker in known.items()}
+        if len(backends := set(has.values())) > 1:
+            raise ValueError(
+                f"the workers' backends differ: {versions.listing(has)}; "
+                "start all of them with Dask-CUDA, or none"
+            )
         if backends == {"cuda"}:
             links.link(lambda function, *args: self.run(function, *args, on=addresses))
         rooms = self.run(ask, "room", on=addresses)

@@ -107,6 +107,9 @@ class CpuBackend:
     def roughly(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def is_broken(self) -> bool:
+        return False
+
     def tidy(self) -> None:
         """Nothing is ever kept alive."""
 

@@ -24,7 +24,7 @@ from multigpu.backend.cuda import (
     staging,
     svd,
 )
-from multigpu.backend.cuda.claim import Claim
+from multigpu.backend.cuda.claim import Claim, is_broken
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.sparse import CudaSparse
 from multigpu.backend.cuda.streams import Lanes
@@ -57,6 +57,7 @@ class CudaBackend:
     swap_rows = staticmethod(lapack.swap_rows)
     pivots = staticmethod(lapack.pivots)
     swaps = staticmethod(lapack.swaps)
+    is_broken = staticmethod(is_broken)
     solve_banded = staticmethod(banded.solve_banded)
 
     def __init__(self, device: int) -> None:

@@ -10,6 +10,14 @@ import cupy
 
 from multigpu.backend.cuda.streams import EventTimer, Lanes
 
+_DONE, _BUSY = 0, 600
+_BROKEN = "a kernel's fault has broken this process's CUDA context; restart Python"
+
+
+def is_broken() -> bool:
+    """After a kernel's fault, every call in that context returns its error."""
+    return cupy.cuda.runtime.streamQuery(0) not in (_DONE, _BUSY)
+
 
 class Claim:
     def __init__(
@@ -39,6 +47,8 @@ class Claim:
             if error is not None:
                 with suppress(cupy.cuda.runtime.CUDARuntimeError):
                     self._lanes.drain()
+                if is_broken() and _BROKEN not in getattr(error, "__notes__", ()):
+                    error.add_note(_BROKEN)
                 if isinstance(error, MemoryError) and (ours := self._explain(error)) is not error:
                     raise ours from None
                 return
