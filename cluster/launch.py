@@ -130,7 +130,13 @@ def main() -> int:
         options = {"host": host, "port": arguments.port, "protocol": "tls", "security": security}
         options |= {"dashboard": False, "dashboard_address": roles.HTTP_ADDRESS}
         spec = {"cls": Scheduler, "options": options}
-        cluster = SpecCluster(scheduler=spec, security=security, silence_logs="error")
+        try:
+            cluster = SpecCluster(scheduler=spec, security=security, silence_logs="error")
+        except RuntimeError as error:
+            cause = error.__cause__ and error.__cause__.__cause__
+            raise RuntimeError(
+                f"no scheduler on {host}:{arguments.port}: {cause or error}"
+            ) from error
         scheduler, address = stack.enter_context(cluster).scheduler, cluster.scheduler_address
         counts: list[int] = []
         links = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import re
 import shutil
 import socket
 import sys
@@ -52,7 +53,7 @@ def scheduler_host(interface: str | None) -> str:
 
 
 def check_address(address: str) -> str:
-    if not address.startswith("tls://") or not address.rpartition(":")[2].isdecimal():
+    if not (match := re.fullmatch(r"tls://[^/]+:(\d+)", address)) or int(match[1]) >= 2**16:
         raise ValueError(f"the scheduler's address must read tls://HOST:PORT, not {address!r}")
     return address
 

@@ -65,6 +65,22 @@ says ssh.log "multigpu on node1: no GPU is visible"
 nothing_left
 passed "SSH: a host that refuses, or has no GPU, is named, and the command does not run"
 
+# shellcheck disable=SC2317
+node2_is_empty() { [ "$(ip netns pids node2 | wc -l)" = 1 ]; } # but for sshd
+# shellcheck disable=SC2016
+"${launch[@]}" --hosts node1,node2 sh -c 'touch ready; until [ -e lost ]; do sleep 0.2; done
+  multigpu solve "my a.npy" -o x3.npy --scheduler "$DASK_SCHEDULER_ADDRESS"' &>ssh.log &
+eventually 120 test -e ready
+kill "$(pgrep -P $! -f -- '-- node2 ')"
+eventually 60 grep "ssh node2 ended" ssh.log
+eventually 60 node2_is_empty
+touch lost
+wait $! || fail "the command did not outlive a host"
+says ssh.log "with 1 worker"
+solved x3.npy
+nothing_left
+passed "SSH: the command goes on when a host is lost"
+
 for signal in TERM KILL; do
   "${launch[@]}" --hosts node1,node2 sh -c "touch $signal; sleep 600" &>ssh.log &
   eventually 120 test -e $signal

@@ -79,7 +79,7 @@ def test_only_our_commands_get_the_scheduler_flag(recipe, command, expected):
 
 def test_unsafe_or_useless_settings_are_refused(recipe, monkeypatch):
     roles = recipe("roles")
-    for address in ("tcp://127.0.0.1:1", "127.0.0.1:1", "tls://127.0.0.1"):
+    for address in ("tcp://127.0.0.1:1", "127.0.0.1:1", "tls://127.0.0.1", "tls://127.0.0.1:65536"):
         with pytest.raises(ValueError, match="tls://HOST:PORT"):
             roles.worker_command(address, "cpu", 1, None)
     monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")
