@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from contextlib import ExitStack
@@ -18,14 +19,24 @@ from dask_jobqueue.slurm import SLURMCluster, SLURMJob
 _COMMANDS = {"cuda": "dask cuda worker", "cpu": "distributed.cli.dask_worker"}
 
 
+def _quoted(path: str | Path) -> str:
+    """For the shell. A variable at its start, as in "$TMPDIR/dask", is the node's to expand."""
+    text = os.path.expanduser(path)
+    if variable := re.match(r"\$(\w+|\{\w+\})", text):
+        return f'"{variable[0]}"{shlex.quote(text[variable.end() :])}'
+    return shlex.quote(text)
+
+
 class _Job(SLURMJob):
     """dask-jobqueue puts paths into its script unquoted."""
 
     def __init__(self, scheduler: str, *, security: object = None, **options: Any) -> None:
         # The key's path is left out here, and comes through the environment.
-        for name in ("python", "local_directory", "interface"):
+        if os.path.isfile(options["python"]):  # else a command, such as "apptainer exec ..."
+            options["python"] = _quoted(options["python"])
+        for name in ("local_directory", "interface"):
             if options.get(name):
-                options[name] = shlex.quote(os.fspath(options[name]))
+                options[name] = _quoted(options[name])
         if logs := options.pop("log_directory", None):
             logs = Path(logs).expanduser().absolute()
             if set(str(logs)) & set('"\\%\n'):

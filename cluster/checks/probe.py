@@ -27,12 +27,18 @@ def solve(cluster: mg.Cluster) -> None:
 
 def listeners(with_nanny: bool) -> list[tuple[str, int]]:
     """Where this process listens, leaving out HTTP servers on loopback that serve no page."""
-    found, me = [], psutil.Process()
-    for process in (me, psutil.Process(me.ppid())) if with_nanny else (me,):
-        for each in process.net_connections():
-            if each.status == psutil.CONN_LISTEN and not _is_empty_http(*each.laddr):
-                found.append((each.laddr[0], each.laddr[1]))
-    return found
+    own, parents = _listening(os.getpid()), _listening(os.getppid())
+    # A scheduler started by salloc inherits salloc's own socket.
+    return [
+        port
+        for port in (own | parents if with_nanny else own - parents)
+        if not _is_empty_http(*port)
+    ]
+
+
+def _listening(pid: int) -> set[tuple[str, int]]:
+    sockets = psutil.Process(pid).net_connections() if pid else []
+    return {(s.laddr[0], s.laddr[1]) for s in sockets if s.status == psutil.CONN_LISTEN}
 
 
 def _is_empty_http(host: str, port: int) -> bool:

@@ -64,6 +64,12 @@ ends COMPLETED
 says job.log "probe passed on tls://192.0.2.1:"
 passed "sbatch: a solve on two nodes; every port refuses a client without the key"
 
+salloc --nodelist node1 "$PYTHON" "$recipes/launch.py" --slurm --backend cpu --workers 2 \
+  "$PYTHON" "$probe" node1 node1 &>salloc.log || fail "salloc"
+says salloc.log "probe passed on tls://192.0.2.10:"
+nothing_left
+passed "salloc: the scheduler stays on the submitting host"
+
 cp "$script" copy.sbatch
 MULTIGPU_RECIPES=$recipes submit copy.sbatch python3 -c 'import distributed, sys
 limits = distributed.Client().run(lambda dask_worker: dask_worker.memory_manager.memory_limit)

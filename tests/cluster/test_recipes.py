@@ -134,16 +134,18 @@ def test_a_jobqueue_script_asks_for_gpus_and_keeps_paths_whole(recipe, folder, n
     python = program(
         folder / "python", 'printf "%s\\n" "$@" "$DASK_DISTRIBUTED__COMM__TLS__CA_FILE"'
     )
-    options = {"python": python, "key_folder": folder, "local_directory": folder, "interface": "lo"}
+    options = {"python": python, "key_folder": folder, "interface": "lo"}
+    options["local_directory"] = "$SPILL/a $(b)"
     with recipe("slurm_cluster").SlurmWorkers(4, cores=8, memory="8GB", **options) as jobs:
         script, (key,) = jobs.job_script(), folder.rglob("*.pem")
         assert jobs.scheduler_address.startswith("tls://127.0.0.1:")
         assert jobs.scheduler.http_server.address == "127.0.0.1"
     assert not key.exists()
     assert "#SBATCH --gpus-per-node=4\n" in script
-    words = subprocess.check_output(["bash", "-c", script], text=True).splitlines()
+    environment = {"SPILL": str(folder)}
+    words = subprocess.check_output(["bash", "-c", script], env=environment, text=True).splitlines()
     assert words[:4] == ["-m", "dask", "cuda", "worker"]
-    assert words[words.index("--local-directory") + 1] == str(folder)
+    assert words[words.index("--local-directory") + 1] == f"{folder}/a $(b)"
     assert words[-1] == str(key)
 
 
