@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,15 +15,11 @@ from distributed import futures_of
 from multigpu.backend.cuda.driver import visible_gpus
 from multigpu.backend.protocol import Array, BackendName, DType
 from multigpu.backend.select import cuda_backend
-from multigpu.errors import WorkerLostError
-from multigpu.runtime.activity import Operation
 from multigpu.runtime.graph import GraphPlan
 from multigpu.runtime.immediate import dask_array
 from multigpu.runtime.plan import Chunks, Handle, Plan, Result
 from multigpu.runtime.results import held_by_workers, with_display
 from multigpu.runtime.workers import Workers
-
-_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -51,37 +46,19 @@ class ClusterSite:
     ) -> Result:
         with self.team.operation(operation, flops) as whole:
             try:
-                return self._attempt(operation, build, whole)
+                return self.team.again_after_losses(lambda: self._attempt(operation, build), whole)
             except BaseException as error:
                 # A notebook keeps its last traceback, which would keep the steps' matrices.
                 traceback.clear_frames(error.__traceback__)
                 raise
 
-    def _attempt(
-        self, operation: str, build: Callable[[GraphPlan], Result], whole: Operation | None
-    ) -> Result:
-        """Updates are in place, so a lost worker means starting again from the inputs."""
-        attempts_left = _ATTEMPTS
-        while True:
-            attempts_left -= 1
-            before, plan, failed = set(self.team.known), None, True
-            try:
-                plan = GraphPlan(self.team, operation)
-                before = set(self.team.known)
-                result, failed = build(plan), False
-                return result
-            except WorkerLostError:
-                if not attempts_left or not self._has_lost_any_of(before):
-                    raise
-                if whole:
-                    whole.start_again()
-            finally:
-                if plan:
-                    plan.close(failed=failed)
-
-    def _has_lost_any_of(self, addresses: set[str]) -> bool:
-        time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
-        return bool(addresses - self.team.addresses())
+    def _attempt(self, operation: str, build: Callable[[GraphPlan], Result]) -> Result:
+        plan, failed = GraphPlan(self.team, operation), True
+        try:
+            result, failed = build(plan), False
+            return result
+        finally:
+            plan.close(failed=failed)
 
     def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
         array = dask_array(stored[0].key[0], stored, chunks, self.meta(len(chunks), dtype))

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import dask
+from dask.utils import parse_timedelta
 from distributed import Client
 
 from multigpu.runtime.cluster import STALL_TIMEOUT, Cluster, check_stall_timeout, workers_of
+
+_GRACE_SECONDS = 2
 
 
 def connect(client_or_address: Any, **options: Any) -> Cluster:
@@ -52,18 +58,33 @@ def connect(client_or_address: Any, **options: Any) -> Cluster:
 def _client(target: Any, options: dict[str, Any]) -> Client:
     if isinstance(target, os.PathLike) or (isinstance(target, str) and ":" not in target):
         target = _address_in(Path(target))
-    elif not isinstance(target, str) and not hasattr(target, "scheduler_address"):
+    elif hasattr(target, "scheduler_address"):
+        return Client(target, **options)
+    elif not isinstance(target, str):
         raise TypeError(
             f"cannot connect to {target!r}; pass a Client, a cluster, an address or a file"
         )
+    timeout = options.get("timeout") or dask.config.get("distributed.comm.timeouts.connect")
+    made = Future[Client]()
+
+    def make() -> None:
+        try:
+            made.set_result(Client(target, **options))
+        except BaseException as error:
+            made.set_exception(error)
+
+    # Dask's own time-out does not cover a port that accepts the connection and then says nothing.
+    threading.Thread(target=make, daemon=True).start()
     try:
-        return Client(target, **options)
-    except OSError as error:
-        cause = error.__cause__ or error
+        return made.result(parse_timedelta(timeout) + _GRACE_SECONDS)
+    except BaseException as error:
+        made.add_done_callback(lambda late: None if late.exception() else late.result().close())
+        if not isinstance(error, OSError):
+            raise
         raise ConnectionError(
-            f"cannot connect to {getattr(target, 'scheduler_address', target)} "
-            f"({str(cause) or 'it does not answer'}); check that its scheduler is running, and "
-            "with TLS that this client has its certificate"
+            f"cannot connect to {target} "
+            f"({str(error.__cause__ or error) or 'it does not answer'}); check that its scheduler "
+            "is running, and with TLS that this client has its certificate"
         ) from error
 
 

@@ -81,7 +81,7 @@ class GraphPlan:
             self._embedded += size
             return DataNode(None, value)
         scatter = self._client.scatter
-        self._inputs += self._team.watchdog.call(lambda: scatter([value], [to], hash=False))
+        self._inputs += self._team.watchdog.call(lambda: scatter([value], [to], hash=False), [to])
         return self._inputs[-1]
 
     def holders(self, stored: Sequence[Handle]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Making the steps of a public function one operation, for the monitor and for its result."""
+"""Making the steps of a public function one operation, which starts again if a worker is lost."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def one_operation(
             flops = cubes * lazy[0].size * min(lazy[0].shape[-2:], default=0)
             with team.operation(
                 function.__name__, flops_in(lazy[0].dtype, flops) if flops > 0 else 0
-            ):
-                return function(*args, **options)
+            ) as whole:
+                return team.again_after_losses(lambda: function(*args, **options), whole)
 
         return named
 

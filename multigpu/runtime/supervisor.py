@@ -78,11 +78,9 @@ def end_turn(job: str, dask_scheduler: Scheduler) -> None:
     dask_scheduler.plugins[Supervisor.name].turns.end(job)
 
 
-def progress(patience: float, dask_scheduler: Scheduler) -> tuple[int, bool]:
-    """A count of finished tasks and loops' reports, and whether a task of the user's is running.
-
-    Those may rightly take any time. For `Client.run_on_scheduler`.
-    """
+def progress(patience: float, dask_scheduler: Scheduler) -> tuple[int, bool, list[str]]:
+    """For `Client.run_on_scheduler`: a count of finished tasks and of loops' reports; whether a
+    live worker runs a task of the user's, which may rightly take any time; and the workers."""
     busy = any(
         _pin(task) != FIXED
         for worker in dask_scheduler.workers.values()
@@ -91,4 +89,4 @@ def progress(patience: float, dask_scheduler: Scheduler) -> tuple[int, bool]:
     )
     supervisor = dask_scheduler.plugins.get(Supervisor.name)
     reports = (w.metrics.get(METRIC, {}).get("reports", 0) for w in dask_scheduler.workers.values())
-    return getattr(supervisor, "finished", 0) + sum(reports), busy
+    return getattr(supervisor, "finished", 0) + sum(reports), busy, list(dask_scheduler.workers)

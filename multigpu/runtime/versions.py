@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+
+from distributed import Client
 
 from multigpu.runtime.warning import warn
+from multigpu.runtime.watchdog import Watchdog
 
-PACKAGES = ["multigpu", "scipy"]
-"""To ask Dask about, beside its own list."""
-_MUST_MATCH, _SHOULD_MATCH = ("multigpu", "python"), ("dask", "distributed", "numpy", "scipy")
+_MUST_MATCH, _SHOULD_MATCH = ("multigpu",), ("dask", "distributed", "numpy", "scipy")
 _NAMED = 3
 
 
@@ -26,23 +26,35 @@ def listing(holders: Mapping[str, str]) -> str:
     )
 
 
-def check(found: Mapping[str, Any]) -> None:
-    """Of what `Client.get_versions` gives."""
-    workers = {f"worker {address}": own for address, own in found["workers"].items()}
-    everyone = {"the client": found["client"], "the scheduler": found["scheduler"], **workers}
-    for package in _MUST_MATCH + _SHOULD_MATCH:
-        # Dask itself compares the client with the others, and only the workers compute.
-        asked = everyone if package in _MUST_MATCH else workers
-        has = {who: _version(own, package) for who, own in asked.items()}
-        if len(set(has.values())) > 1:
-            message = (
-                f"the versions of {package} differ: {listing(has)}; install the same everywhere"
-            )
-            if package in _MUST_MATCH:
-                raise ValueError(message)
-            warn(message)
+def check(client: Client, watchdog: Watchdog, addresses: list[str]) -> None:
+    packages = _MUST_MATCH + _SHOULD_MATCH
+
+    def versions() -> dict[str, str]:  # local, so that it travels to where this package is missing
+        from importlib import import_module
+        from importlib.util import find_spec
+
+        return {x: import_module(x).__version__ if find_spec(x) else "none" for x in packages}
+
+    # Python's first, for a function cannot travel between its versions.
+    known = watchdog.call(client.get_versions)
+    hosts = {"the client": known["client"], "the scheduler": known["scheduler"]}
+    hosts |= {f"worker {address}": own for address, own in known["workers"].items()}
+    pythons = {who: own["packages"]["python"].split(".")[:2] for who, own in hosts.items()}
+    _compare("Python", {who: ".".join(parts) for who, parts in pythons.items()}, must=True)
+
+    found = watchdog.call(lambda: client.run(versions, workers=addresses), needs=addresses)
+    workers = {f"worker {address}": own for address, own in found.items()}
+    scheduler = watchdog.call(lambda: client.run_on_scheduler(versions))
+    everyone = {"the client": versions(), "the scheduler": scheduler, **workers}
+    for package in packages:
+        must = package in _MUST_MATCH  # Dask itself compares the client's others
+        has = {who: own[package] for who, own in (everyone if must else workers).items()}
+        _compare(package, has, must=must)
 
 
-def _version(own: Mapping[str, Any], package: str) -> str:
-    version = str(own["packages"].get(package) or "none")
-    return ".".join(version.split(".")[:2]) if package == "python" else version
+def _compare(package: str, has: Mapping[str, str], *, must: bool) -> None:
+    if len(set(has.values())) > 1:
+        message = f"the versions of {package} differ: {listing(has)}; install the same everywhere"
+        if must:
+            raise ValueError(message)
+        warn(message)

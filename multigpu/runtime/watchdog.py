@@ -6,7 +6,7 @@ import asyncio
 import concurrent.futures
 import copy
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,17 +31,24 @@ class Watchdog:
             return await call()  # there, the client's methods return awaitables
 
         if self._client.status != "running":
-            raise WorkerLostError("the cluster is closed or out of reach; start or connect again")
+            raise WorkerLostError(
+                "the cluster is closed, or its scheduler has gone; start or connect again"
+            )
         return asyncio.run_coroutine_threadsafe(on_loop(), self._client.loop.asyncio_loop)
 
-    def call(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        """The result of a client method, such as ``lambda: client.gather(future)``."""
+    def call(self, call: Callable[[], Awaitable[Any]], needs: Collection[str] = ()) -> Any:
+        """The result of a client method, such as ``lambda: client.gather(future)``.
+
+        Dask would go on trying to reach the workers that it `needs` long after they have gone.
+        """
         check_cancelled()
         pending = self._begin(call)
         seen, since = None, time.monotonic()
         try:
             while not _wait_unless_cancelled(pending):
-                finished, busy = self._progress() or (seen, False)
+                finished, busy, present = self._progress() or (seen, False, needs)
+                if gone := set(needs) - set(present):
+                    raise WorkerLostError(f"worker {min(gone)} has gone; run the operation again")
                 if busy or finished != seen:
                     seen, since = finished, time.monotonic()
                 elif time.monotonic() - since > self.patience:
@@ -71,7 +78,7 @@ class Watchdog:
         with suppress(WorkerLostError):
             self._begin(lambda: self._client.run_on_scheduler(function, *args))
 
-    def _progress(self) -> tuple[int, bool] | None:
+    def _progress(self) -> tuple[int, bool, list[str]] | None:
         with suppress(OSError):  # which includes a time-out
             return self.ask_scheduler(progress, self.patience)
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from multigpu.errors import WorkerLostError
 from multigpu.runtime import links, versions
 from multigpu.runtime.activity import Activity, Operation, current
 from multigpu.runtime.operands import positive_integer
+from multigpu.runtime.plan import Result
 from multigpu.runtime.plugin import BackendPlugin, ask
 from multigpu.runtime.progress_bar import progress_bar
 from multigpu.runtime.supervisor import ANNOTATION, MOVABLE, Supervisor
@@ -25,6 +27,7 @@ from multigpu.runtime.vitals import gather_vitals
 from multigpu.runtime.watchdog import Watchdog
 
 _ANSWER_SECONDS = 8
+_ATTEMPTS = 3
 
 
 class Answer(NamedTuple):
@@ -48,18 +51,19 @@ class Workers:
         self.known: dict[str, dict[str, Any]] = {}
         self._capacities: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._check_versions()  # first, for a plugin fails obscurely where this package is missing
+        self.losses = 0
+        """How often a worker has been found missing."""
+        self._checked = self.addresses()
+        # First, for a plugin fails obscurely where this package is missing.
+        versions.check(client, self.watchdog, sorted(self._checked))
         self.watchdog.call(lambda: client.register_plugin(Supervisor()))
         self.watchdog.call(lambda: client.register_plugin(plugin))
         client.multigpu_workers = self
 
-    def _check_versions(self) -> None:
-        found = self.watchdog.call(lambda: self.client.get_versions(packages=versions.PACKAGES))
-        versions.check(found)
-        self._checked = set(found["workers"])
-
     def run(self, function: Callable[..., Any], *args: object, on: Sequence[str]) -> dict[str, Any]:
-        return self.watchdog.call(lambda: self.client.run(function, *args, workers=list(on)))
+        return self.watchdog.call(
+            lambda: self.client.run(function, *args, workers=list(on)), needs=on
+        )
 
     def run_where_possible(self, function: Callable[..., Any], *args: object) -> dict[str, Answer]:
         """The answers of those workers that give one soon."""
@@ -93,19 +97,51 @@ class Workers:
 
     def roster(self) -> list[dict[str, Any]]:
         """Every worker's identity, in the order of their names. Waits for there to be one."""
-        deadline = time.monotonic() + self.watchdog.patience
-        while not (addresses := self.addresses()):
-            if time.monotonic() > deadline:
-                raise WorkerLostError("the cluster has no workers; start some, or see their logs")
-            time.sleep(0.1)
-        with self._lock:
-            if addresses != set(self.known):
-                self.known = self._meet(sorted(addresses))
-            return sorted(self.known.values(), key=lambda w: (len(w["worker"]), w["worker"]))
+        deadline, failed = time.monotonic() + self.watchdog.patience, None
+        while True:
+            while not (addresses := self.addresses()):
+                if time.monotonic() > deadline:
+                    raise WorkerLostError(
+                        "the cluster has no workers; start some, or see their logs"
+                    )
+                time.sleep(0.1)
+            try:
+                with self._lock:
+                    if addresses != set(self.known):
+                        known = self._meet(sorted(addresses))
+                        self.losses += bool(self.known.keys() - addresses)
+                        self.known = known
+                    return sorted(
+                        self.known.values(), key=lambda w: (len(w["worker"]), w["worker"])
+                    )
+            except WorkerLostError:
+                if addresses == failed or not self.has_lost_any_of(addresses):
+                    raise
+                failed = addresses
+
+    def has_lost_any_of(self, addresses: set[str]) -> bool:
+        time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
+        return bool(addresses - self.addresses())
+
+    def again_after_losses(self, call: Callable[[], Result], whole: Operation | None) -> Result:
+        """Updates are in place, so a lost worker means starting again from the inputs."""
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left, losses = attempts_left - 1, self.losses
+            try:
+                return call()
+            except WorkerLostError as error:
+                explained = self.losses > losses or self.has_lost_any_of(set(self.known))
+                if not (attempts_left and explained):
+                    raise
+                traceback.clear_frames(error.__traceback__)
+                if whole:
+                    whole.start_again()
 
     def _meet(self, addresses: list[str]) -> dict[str, dict[str, Any]]:
         if not self._checked.issuperset(addresses):
-            self._check_versions()
+            versions.check(self.client, self.watchdog, addresses)
+            self._checked = set(addresses)
         known = self.run(ask, "identity", on=addresses)
         has = {f"worker {address}": worker["backend"] for address, worker in known.items()}
         if len(backends := set(has.values())) > 1:
