@@ -20,6 +20,7 @@ SUITES = {
     "banded": "banded.in_process",
     "batched_dask": "batched_dask.through_dask",
     "monitor": "monitor.through_dask",
+    "streaming": "streaming.through_dask",
     "kernel_times": "kernel_times.in_process",
     "projection_check": "projection.check",
     "projection": "projection.project",

@@ -27,6 +27,8 @@ from multigpu.errors import (
     SingularMatrixError,
     WorkerLostError,
 )
+from multigpu.files.loading import load
+from multigpu.files.saving import save
 from multigpu.notebook.monitor import monitor
 from multigpu.notebook.scaling import scaling
 from multigpu.notebook.trace import trace
@@ -60,11 +62,13 @@ __all__ = [
     "expm",
     "expm_frechet",
     "inv",
+    "load",
     "lstsq",
     "lu",
     "matmul",
     "monitor",
     "qr",
+    "save",
     "scaling",
     "slogdet",
     "solve",

@@ -18,7 +18,8 @@ from multigpu.backend.protocol import Array
 from multigpu.backend.select import CPU
 from multigpu.cli.workers import cluster_for, describe
 from multigpu.dense.checks import check_matrix, check_sides
-from multigpu.files import formats, npy
+from multigpu.files import formats
+from multigpu.files.saving import check_output
 from multigpu.runtime.operands import as_operand, common_dtype
 
 _ROWS_AT_ONCE = 1024
@@ -26,7 +27,7 @@ _ROWS_AT_ONCE = 1024
 
 def run(arguments: Namespace) -> None:
     if arguments.output:
-        npy.check_writable(arguments.output, overwrite=arguments.overwrite)
+        check_output(arguments.output, formats.DENSE, overwrite=arguments.overwrite)
     a = _dense(arguments.a)
     check_matrix(a, None, square=True)
     if arguments.assume_a == "pos":  # the matrix that the factorization sees
@@ -48,7 +49,7 @@ def run(arguments: Namespace) -> None:
     if not np.isfinite(x).all():
         raise np.linalg.LinAlgError(f"the solution overflows {x.dtype}; scale A or B")
     if arguments.output:
-        npy.write(arguments.output, x, overwrite=arguments.overwrite)
+        mg.save(arguments.output, x, overwrite=arguments.overwrite)
 
     report = {
         "n": len(a),
@@ -69,13 +70,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _dense(path: Path) -> Array:
-    x = formats.read(path)
+    x = mg.load(path)
     if scipy.sparse.issparse(x):
         needed, free = math.prod(x.shape) * x.dtype.itemsize, CPU.memory().free
         if needed > free:
             raise mg.OutOfMemoryError(needed, free, f"the host, for {path} as a dense matrix,")
         x = x.toarray()
-    return as_operand(x, str(path))
+    return mg.to_numpy(as_operand(x, str(path)))
 
 
 def backward_error(a: Array, x: Array, b: Array) -> float:

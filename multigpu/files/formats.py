@@ -1,19 +1,16 @@
-"""Choosing a reader by a file's name."""
+"""Telling a file's format by its name."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
-from multigpu.errors import FormatError
-from multigpu.files import matrix_market, npy
+NPY, ZARR, NPZ = ".npy", ".zarr", ".npz"
+MATRIX_MARKET = ".mtx", ".mtx.gz"
+TABLES = ".csv", ".tsv", ".txt"
+DENSE = NPY, ZARR, *MATRIX_MARKET, *TABLES
+SPARSE = NPZ, *MATRIX_MARKET
+ALL = *DENSE, NPZ
 
-_READERS = {".mtx": matrix_market.read, ".mtx.gz": matrix_market.read, ".npy": npy.read}
 
-
-def read(path: Path) -> Any:
-    """A NumPy array or a SciPy sparse array."""
-    for ending, reader in _READERS.items():
-        if path.name.lower().endswith(ending):
-            return reader(path)
-    raise FormatError(f"{path}: the name must end in one of {', '.join(_READERS)}")
+def ending_of(path: Path) -> str | None:
+    return next((ending for ending in ALL if path.name.lower().endswith(ending)), None)

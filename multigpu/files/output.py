@@ -5,17 +5,25 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 
 def check_writable(path: Path, endings: Sequence[str], *, overwrite: bool) -> None:
     """Raise now what `writing` would raise after the work is done."""
-    if path.suffix.lower() not in endings:
-        raise ValueError(f"{path}: the output's name must end in {' or '.join(endings)}")
+    check_ending(path, endings)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file")
+    check_name_is_free(path, overwrite=overwrite)
+
+
+def check_ending(path: Path, endings: Sequence[str]) -> None:
+    if not path.name.lower().endswith(tuple(endings)):
+        raise ValueError(f"{path}: the output's name must end in {' or '.join(endings)}")
+
+
+def check_name_is_free(path: Path, *, overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite:
         raise FileExistsError(
             f"{path} exists; choose another name, or pass --overwrite (in Python, overwrite=True)"
@@ -38,5 +46,16 @@ def writing(path: Path, endings: Sequence[str], *, overwrite: bool) -> Iterator[
         if not overwrite:
             path.touch(exist_ok=False)  # claims the name, if nobody has meanwhile
         draft.replace(path)
+        sync_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync_folder(path: Path) -> None:
+    """Make its names outlast a power cut, on the disks that can."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -68,7 +68,7 @@ def test_errors_are_one_line_with_a_status(solve):
         (["tall.npy"], 2, "(3, 2)"),
         (["a.mtx", "zero.npy"], 2, "(20, 20) and (3, 3)"),
         (["absent.mtx"], 2, "absent.mtx"),
-        (["a.mtx", "-o", "x.txt"], 2, ".npy"),
+        (["a.mtx", "-o", "x.xlsx"], 2, ".npy"),
         (["a.mtx", "-o", "nowhere/x.npy"], 2, "nowhere"),
     ]:
         status, out, err = solve(*arguments)

@@ -1,18 +1,18 @@
 import gzip
 
+import numpy as np
 import pytest
 import scipy.sparse
 
 import multigpu as mg
-from multigpu.files import formats
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 CLEAN = BANNER + "% a comment\n2 2 3\n1 1 150.0\n2 1 -0.25\n2 2 3\n"
 
 
-def read(tmp_path, data, name="a.mtx"):
+def read(tmp_path, data, name="a.mtx", **options):
     (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    matrix = formats.read(tmp_path / name)
+    matrix = mg.load(tmp_path / name, **options)
     return (matrix.toarray() if scipy.sparse.issparse(matrix) else matrix).tolist()
 
 
@@ -58,7 +58,10 @@ def test_compressed(tmp_path):
     ],
 )
 def test_every_form(tmp_path, kind, body, expected):
-    assert read(tmp_path, f"%%MatrixMarket matrix {kind}\n{body}\n") == expected
+    text = f"%%MatrixMarket matrix {kind}\n{body}\n"
+    assert read(tmp_path, text) == expected
+    if "complex" not in kind and "0.5" not in body:
+        assert read(tmp_path, text, exact=True) == expected
 
 
 @pytest.mark.parametrize(
@@ -81,3 +84,27 @@ def test_every_form(tmp_path, kind, body, expected):
 def test_faults_are_named_with_their_line(tmp_path, data, message):
     with pytest.raises(mg.FormatError, match=rf"a\.mtx, {message}"):
         read(tmp_path, data)
+
+
+def test_integers_of_any_size_are_exact(tmp_path):
+    x = np.array([[10**5000 + 1, -3], [2**63, 0], [7, 8]], object)
+    mg.save(tmp_path / "x.mtx.gz", x)
+    assert (mg.load(tmp_path / "x.mtx.gz", exact=True) == x).all()
+    with pytest.raises(mg.FormatError, match="line 3"):
+        mg.load(tmp_path / "x.mtx.gz")
+    listed = BANNER + "1 2 3\n1 1 9007199254740993.0\n1 2 1D+30\n1 2 1\n"
+    assert read(tmp_path, listed, exact=True) == [[2**53 + 1, 10**30 + 1]]
+    for text, message in [
+        (CLEAN, "line 5: expected a whole number, not '-0.25'"),
+        (CLEAN.replace("2 1 -0.25", "3 1 1"), "line 5: .*out of bounds"),
+        (CLEAN.replace("150.0", "1e999999999"), "line 4"),
+        (BANNER + "99999999 99999999 0", "line 2: a dense"),
+    ]:
+        with pytest.raises(mg.FormatError, match=message):
+            read(tmp_path, text, exact=True)
+
+
+def test_text_that_unpacks_beyond_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("multigpu.files.text.most_text_bytes", lambda: 2**20)
+    with pytest.raises(mg.FormatError, match="1,048,576 bytes"):
+        read(tmp_path, gzip.compress(CLEAN.encode() + b" " * 2**22), "a.mtx.gz")

@@ -1,27 +1,58 @@
+import io
+
 import numpy as np
 import pytest
 
 import multigpu as mg
-from multigpu.files import formats, npy
+from multigpu.files import chunking, npy, strided
+from tests.support import random
 
 
-def test_pickles_truncated_and_foreign_files_are_refused(tmp_path):
-    np.save(tmp_path / "objects.npy", np.array([{}]))
-    np.save(tmp_path / "whole.npy", np.eye(9))
-    (tmp_path / "cut.npy").write_bytes((tmp_path / "whole.npy").read_bytes()[:-8])
-    (tmp_path / "empty.npy").touch()
-    (tmp_path / "text.npy").write_text("1 2\n3 4\n")
-    for name in ("objects.npy", "cut.npy", "empty.npy", "text.npy", "a.xlsx"):
-        with pytest.raises(mg.FormatError, match=name):
-            formats.read(tmp_path / name)
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("chunks", ["auto", (3, 2, 700), (7, 5, 3)])
+@pytest.mark.parametrize("dtype", ["<f8", ">c8", ">i2", "?"])
+def test_any_order_endianness_and_chunks(no_cluster, tmp_path, monkeypatch, order, chunks, dtype):
+    for module in (chunking, npy, strided):
+        monkeypatch.setattr(module, "PIECE_BYTES", 2**14)
+    shape = (7, 5, 7 if chunks == (7, 5, 3) else 1100)
+    x = (99 * random(shape, complex if "c" in dtype else float)).astype(dtype, order)
+    np.save(tmp_path / "x.npy", x)
+    lazy = mg.load(tmp_path / "x.npy", chunks=chunks)
+    assert lazy.dtype == x.dtype.newbyteorder("=")
+    mg.save(tmp_path / "y.npy", lazy)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), x)
 
 
-def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    path = tmp_path / "x.npy"
-    npy.write(path, np.ones(2), overwrite=False)
-    with pytest.raises(FileExistsError):
-        npy.write(path, np.zeros(2), overwrite=False)
-    with pytest.raises(ValueError, match="allow_pickle"):
-        npy.write(path, np.array([{}]), overwrite=True)
-    assert list(tmp_path.iterdir()) == [path]
-    assert np.load(path).tolist() == [1, 1]
+def claiming(shape, descr="<f8"):
+    file = io.BytesIO()
+    fields = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "not a .npy"),
+        (b"1 2\n3 4\n", "not a .npy"),
+        (b"\x93NUMPY\x02\x00\xff\xff\xff\xff{", "not a .npy"),
+        (claiming((2,), "|O") + bytes(16), "unpickled"),
+        (claiming((2,), "<U2") + bytes(16), "not numbers"),
+        (claiming((9, 9)) + bytes(640), "648 bytes, but 640 follow; it is truncated"),
+        (claiming((1,)) + bytes(16), "one array in each file"),
+        (claiming((10**9, 10**9)), "64 TiB"),
+        (claiming((0, 10**18)), "64 TiB"),
+        (claiming((-1, -1)) + bytes(8), "claims shape"),
+    ],
+)
+def test_pickles_truncated_and_foreign_files_are_refused(tmp_path, data, message):
+    (tmp_path / "a.npy").write_bytes(data)
+    with pytest.raises(mg.FormatError, match=rf"a\.npy.*{message}"):
+        mg.load(tmp_path / "a.npy")
+
+
+def test_a_large_stack_is_cut_between_its_matrices(no_cluster, tmp_path):
+    for order in (False, True):
+        path = tmp_path / f"{order}.npy"
+        np.lib.format.open_memmap(path, "w+", float, (10**6, 9, 9), order)
+        assert mg.load(path).chunksize == (2**17, 9, 9)

@@ -1,0 +1,72 @@
+"""The lines of a text file, and the numbers in them as people and programs write them."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import re
+import zlib
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+
+from multigpu.backend.select import CPU
+from multigpu.errors import FormatError
+
+UNSIGNED = r"(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[ed][+-]?[0-9]+)?|inf(?:inity)?|nan)"
+REAL = rf"[+-]?{UNSIGNED}"
+INTEGER = r"[+-]?[0-9]+"
+
+_WORKSPACE = 32
+"""Reading text takes up to this many times its size."""
+_LARGEST_EXPONENT = 9999
+
+
+def most_text_bytes() -> int:
+    return CPU.memory().free // _WORKSPACE
+
+
+def lines_of(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank, with their numbers, in lower case. The file may be gzipped."""
+    most = most_text_bytes()
+    with path.open("rb") as file:
+        stream = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
+        data = bytearray()
+        try:
+            while len(data) <= most and (more := stream.read(2**20)):
+                data += more
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise FormatError(f"{path}: the compressed data is damaged ({error})") from None
+    if len(data) > most:
+        raise FormatError(
+            f"{path}: text may take 1/{_WORKSPACE} of the free memory, {most:,} bytes, and this "
+            "is more; use .npy, .zarr or .npz"
+        )
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").lower()
+    lines = re.split(r"\r\n|\r|\n", text.replace("\N{MINUS SIGN}", "-").removesuffix("\x1a"))
+    return [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+
+
+def error_at(path: Path, line: int, cause: str) -> FormatError:
+    return FormatError(f"{path}, line {line}: {cause}")
+
+
+def exact_integer(path: Path, line: int, text: str) -> int:
+    """From a `REAL`. Decimal, unlike int, takes any number of digits."""
+    try:
+        value = Decimal(text.replace("d", "e"))
+        exponent = value.as_tuple().exponent
+        if isinstance(exponent, int) and abs(exponent) <= max(_LARGEST_EXPONENT, len(text)):
+            numerator, denominator = value.as_integer_ratio()
+            if denominator == 1:
+                return numerator
+    except InvalidOperation:
+        pass
+    raise error_at(path, line, f"expected a whole number, not {text[:80]!r}")
+
+
+def spelled(value: complex) -> str:
+    """A Python number, with all the digits that it takes to read it back."""
+    if isinstance(value, complex):
+        return f"{value.real!r}{value.imag:+}j"
+    return repr(value) if isinstance(value, float) else format(Decimal(value), "f")
