@@ -10,6 +10,8 @@ Otherwise pivoted LU gives solutions and the determinant, and the eigenvalues gi
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -49,7 +51,16 @@ def zero_threshold(n: int, dtype: np.dtype[Any]) -> float:
 
 
 class Indefinite:
-    def __init__(self, on: Setting, a: Array, mirror: Mirror, *, one_solve: bool = False) -> None:
+    def __init__(
+        self,
+        on: Setting,
+        a: Array,
+        mirror: Mirror,
+        *,
+        one_solve: bool = False,
+        pivoted: Callable[[], Stored] | None = None,
+    ) -> None:
+        """`pivoted` gives an LU factorization of `a` that was made before."""
         self._on, self._mirror, self.shape, self.dtype = on, mirror, a.shape, on.dtype
         self._mixing = Butterfly(len(a), _LEVELS)
         self._given: Array = None
@@ -58,7 +69,7 @@ class Indefinite:
         self._lu: Stored | None = None
         self._backward_error: float | None = None
         try:
-            on.run("ldl", partial(self._factor, a, one_solve), len(a) ** 3 / 3)
+            on.run("ldl", partial(self._factor, a, one_solve, pivoted), len(a) ** 3 / 3)
         except BaseException:
             self.close()  # a notebook keeps the traceback, and this object with it
             raise
@@ -76,12 +87,15 @@ class Indefinite:
         columns = [c for factor in (self._quick, self._lu) if factor for c in factor.columns]
         return self._on.site.held([unless_closed(self._a).array, *columns])
 
-    def _factor(self, given: Array, one_solve: bool) -> None:
+    def _factor(self, given: Array, one_solve: bool, pivoted: Callable[[], Stored] | None) -> None:
         self.close()
         on, n = self._on, len(given)
         a = read(on, given, self._mirror)
         self._given, largest = a.array, a.sizes.largest
         a = self._a = in_range(on, a, within=np.finfo(on.dtype).maxexp // 4)
+        if pivoted:
+            self._lu = pivoted()
+            return
         least = _QUICK_FROM[on.site.backend_name] * (
             _SCHEDULER_FACTOR if one_solve and not on.site.backend else 1
         )
@@ -121,6 +135,18 @@ class Indefinite:
         if self._lu is None:
             self._lu = Stored.factor(self._on, PIVOTED_LU, unless_closed(self._given))
         return self._lu
+
+    @contextmanager
+    def with_pivoting(self) -> Iterator[tuple[Array, Stored]]:
+        """The whole matrix and its LU factorization, which is kept only if it was there before."""
+        given, kept = unless_closed(self._given), self._lu
+        with (
+            nullcontext(kept) if kept else closing(Stored.factor(self._on, PIVOTED_LU, given)) as lu
+        ):
+            yield given, lu
+
+    def is_quick(self) -> bool:
+        return self._trusted() is not None
 
     def _solve_once(self, on: Setting, b: Array) -> Array:
         factor, mixed = unless_closed(self._quick), self._mixing.times(on, Term(b), b.shape)

@@ -10,6 +10,7 @@ from multigpu.backend.protocol import STRICTLY_LOWER, UPPER, Array, Trans
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.chunk import Chunk
 from multigpu.dense.conditioning import rank_noise
+from multigpu.dense.explicit_qr import Explicit
 from multigpu.dense.factor import Factor
 from multigpu.dense.householder import Reflections, factor_flops
 from multigpu.dense.setting import Setting
@@ -30,7 +31,7 @@ def conjugate(x: Array) -> Array:
     return x.conj() if x.dtype.kind == "c" else x
 
 
-class QR(Factor[Reflections | Tree]):
+class QR(Factor[Reflections | Tree | Explicit]):
     """Factor a matrix into orthonormal columns and an upper triangle, and keep both where they are.
 
     With k = min(m, n), Q is (m, k) and R is (k, n). The diagonal of R may have either sign.

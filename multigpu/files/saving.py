@@ -13,7 +13,8 @@ import numpy as np
 import scipy.sparse
 
 from multigpu.backend.protocol import Array
-from multigpu.files import folder, formats, matrix_market, npy, output, table
+from multigpu.dense.factor import Factor
+from multigpu.files import factors, folder, formats, matrix_market, npy, output, table
 from multigpu.files.blocks import write_blocks
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked
 from multigpu.runtime.arrays import to_numpy
@@ -23,16 +24,16 @@ _WIDEST = {"b": np.int64, "i": np.int64, "u": np.uint64, "f": np.float64, "c": n
 
 
 def save(path: str | os.PathLike[str], x: Any, *, overwrite: bool = False) -> None:
-    """Write an array in the format that the name tells. It appears whole or not at all.
+    """Write an array or a factor in the format that `path` names. It appears whole or not at all.
 
     Parameters
     ----------
     path
         .npy or .zarr for any dense array. The workers write the chunks of a Dask array as they
         compute them, so the disk must be one that they share. .csv, .tsv or .txt for a vector or a
-        matrix; .npz for a sparse matrix; .mtx or .mtx.gz for any of those.
+        matrix; .npz for a sparse matrix; .mtx or .mtx.gz for any of those; .zarr for a factor.
     x
-        A NumPy, CuPy or Dask array, or a sparse one. Text keeps Python integers of any size.
+        A NumPy, CuPy or Dask array, a sparse one, or a factor. Text keeps integers of any size.
     overwrite
         Whether to replace what has that name, once the new file is whole.
 
@@ -42,6 +43,10 @@ def save(path: str | os.PathLike[str], x: Any, *, overwrite: bool = False) -> No
         If the name is taken, and `overwrite` is false.
     """
     path = Path(path)
+    if isinstance(x, Factor):
+        check_output(path, [formats.ZARR], overwrite=overwrite)
+        factors.write(path, x, overwrite=overwrite)
+        return
     sparse = hasattr(x, "tocoo") or hasattr(x, "to_scipy")
     ending = check_output(path, formats.SPARSE if sparse else formats.DENSE, overwrite=overwrite)
     x = _as_scipy(x) if sparse else _as_dense(x, binary=ending in (formats.NPY, formats.ZARR))

@@ -1,0 +1,112 @@
+"""Saved factors: a Zarr group of the mathematical factors. docs/files.md defines the format.
+
+What one release wrote, every later one reads: a change needs a new version, beside this one.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Array
+from multigpu.backend.select import CPU
+from multigpu.dense import portable
+from multigpu.dense.cholesky import Cholesky
+from multigpu.dense.factor import Factor
+from multigpu.dense.ldl import LDL
+from multigpu.dense.lu import LU
+from multigpu.dense.qr import QR
+from multigpu.dense.setting import Setting
+from multigpu.errors import FormatError
+from multigpu.files import folder
+from multigpu.files.blocks import write_blocks
+from multigpu.files.chunking import Shape, whole_of
+from multigpu.files.on_disk import chunk_shape, lazily
+from multigpu.files.zarr_reader import ZarrFile, description_of, open_node
+from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked, finish_group
+from multigpu.runtime.cluster import current_workers
+from multigpu.runtime.cluster_site import ClusterSite
+from multigpu.runtime.immediate import ProcessSite
+
+_KINDS = {"Cholesky": Cholesky, "LU": LU, "QR": QR, "LDL": LDL}
+_DTYPES = "float32", "float64", "complex64", "complex128"
+
+
+def write(path: Path, factor: Factor[Any], *, overwrite: bool) -> None:
+    description: dict[str, object] = {
+        "kind": next(name for name, kind in _KINDS.items() if isinstance(factor, kind)),
+        "shape": list(map(int, factor.shape)),
+        "dtype": factor.dtype.name,
+    }
+    with folder.drafting(path, overwrite=overwrite) as draft:
+        for name, part in portable.parts_of(factor):
+            store = ZarrTarget(draft, part := evenly_chunked(part), name)
+            write_blocks(part, store)
+            store.finish({"kind": "array"})
+            del part
+        if isinstance(factor, LDL):
+            description["hermitian"], description["inertia"] = portable.facts_of(factor)
+        finish_group(draft, description)
+
+
+class SavedFactor:
+    def __init__(self, path: Path, description: dict[str, Any]) -> None:
+        self._path, self._description = path, description
+        shape = description.get("shape")
+        self._require(description.get("kind") in list(_KINDS), "kind")
+        self._require(description.get("dtype") in _DTYPES, "dtype")
+        self._require(_are_counts(shape, 2), "shape")
+        self.kind, self._dtype = description["kind"], np.dtype(description["dtype"])
+        self._shape: tuple[int, int] = tuple(description["shape"])
+        self._require(self.kind in ("LU", "QR") or len(set(self._shape)) == 1, "shape")
+
+    def load(self, block: int | None) -> Factor[Any]:
+        """Onto the current cluster, or else into this process."""
+        team, (m, n), k = current_workers(), self._shape, min(self._shape)
+        on = Setting(ClusterSite(team) if team else ProcessSite(CPU), self._dtype, block)
+
+        def matrix(name: str, shape: Shape) -> Array:
+            file = self._member(name, shape, self._dtype)
+            return lazily(file, chunk_shape(file)) if team else file.read(whole_of(shape))
+
+        if self.kind == "QR":
+            return portable.qr_from(on, matrix("Q", (m, k)), matrix("R", (k, n)))
+        if self.kind != "LDL":
+            return portable.triangular_from(on, self._triangles())
+        hermitian, inertia = (self._description.get(key) for key in ("hermitian", "inertia"))
+        self._require(isinstance(hermitian, bool), "hermitian")
+        self._require(inertia is None or (_are_counts(inertia, 3) and sum(inertia) == n), "inertia")
+        facts = bool(hermitian), inertia and tuple(inertia)
+        return portable.ldl_from(on, matrix("A", (n, n)), self._triangles(), *facts)
+
+    def _triangles(self) -> portable.Triangles:
+        (m, n), k = self._shape, min(self._shape)
+        norm = float(self._member("norm", (), np.dtype(np.float64)).read(()))
+        lower = self._member("L", (m, k), self._dtype).read
+        if self.kind == "Cholesky":
+            return portable.Triangles(self._shape, norm, lower)
+        perm = self._member("perm", (m,), np.dtype(np.int64)).read(whole_of((m,)))
+        self._require((pivots := portable.pivots_for(perm, k)) is not None, "perm")
+        upper = self._member("U", (k, n), self._dtype).read
+        return portable.Triangles(self._shape, norm, lower, upper, pivots)
+
+    def _member(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> ZarrFile:
+        path = self._path / name
+        file = ZarrFile(path, node := open_node(path))
+        valid = bool(description_of(path, node)) and (file.shape, file.dtype) == (shape, dtype)
+        self._require(valid, name)
+        return file
+
+    def _require(self, valid: bool, name: str) -> None:
+        if not valid:
+            raise FormatError(
+                f"{self._path}: the saved factor's {name!r} is damaged; copy or save it again"
+            )
+
+
+def _are_counts(values: object, count: int) -> bool:
+    if not isinstance(values, list) or len(values) != count:
+        return False
+    return all(type(value) is int and value >= 0 for value in values)
