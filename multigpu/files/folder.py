@@ -55,7 +55,7 @@ def drafting(
     work, keep = root / f"run-{uuid.uuid4().hex}", True
     draft = Draft(work / "store", work / "scratch")
     with _claimed(root):
-        if earlier := _earlier_run(root, job, overwrite=overwrite, resume=resume):
+        if earlier := earlier_run(root, job, overwrite=overwrite, resume=resume):
             earlier.rename(work)
         for stale in set(root.glob("run-*")) - {work}:
             shutil.rmtree(stale.rename(root / f"run-{uuid.uuid4().hex}"), ignore_errors=True)
@@ -98,8 +98,8 @@ def _claimed(root: Path) -> Iterator[None]:
             shutil.rmtree(root, ignore_errors=True)
 
 
-def _earlier_run(root: Path, job: Job | None, *, overwrite: bool, resume: bool) -> Path | None:
-    """The one to continue."""
+def earlier_run(root: Path, job: Job | None, *, overwrite: bool, resume: bool) -> Path | None:
+    """The one to continue, if any. An unfinished job is never discarded unasked."""
     for record in root.glob("run-*/job.json"):
         if job and resume:
             if changed := differences(json.loads(record.read_bytes()), job):

@@ -68,9 +68,16 @@ def check_output(path: Path, endings: Sequence[str], *, overwrite: bool) -> str:
     output.check_ending(path, endings)
     if (ending := formats.ending_of(path)) == formats.ZARR:
         folder.check_writable(path, overwrite=overwrite)
+        folder.earlier_run(folder.draft_of(path), None, overwrite=overwrite, resume=False)
     else:
         output.check_writable(path, endings, overwrite=overwrite)
     return str(ending)
+
+
+def check_shape(shape: tuple[int, ...], ending: str) -> None:
+    text = ending in (*formats.TABLES, *formats.MATRIX_MARKET)
+    if (text and len(shape) not in (1, 2)) or (ending in formats.TABLES and not all(shape)):
+        raise ValueError(f"{ending} cannot hold an array of shape {shape}; use .npy or .zarr")
 
 
 def _as_scipy(x: Any) -> Any:
@@ -97,8 +104,7 @@ def _as_dense(x: Any, *, binary: bool) -> Array:
 
 def _as_matrix(x: Any, ending: str) -> Any:
     """On the host, and in the dtype that it will be read as, so that no digit changes."""
-    if x.ndim not in (1, 2) or (ending in formats.TABLES and not x.size):
-        raise ValueError(f"{ending} cannot hold an array of shape {x.shape}; use .npy or .zarr")
+    check_shape(x.shape, ending)
     if x.dtype != object:
         if not np.can_cast(x.dtype, widest := _WIDEST[x.dtype.kind]):
             raise ValueError(f"{ending} would round {x.dtype}; use .npy")

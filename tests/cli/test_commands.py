@@ -1,27 +1,25 @@
 import json
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.io
 import scipy.linalg
 
+import multigpu as mg
 from multigpu.cli.main import main
-from tests.support import eps, random
+from multigpu.files.npy import NpyFile
+from tests.support import adjoint, eps, random
 
 
 @pytest.fixture
-def solve(cluster, tmp_path, monkeypatch, capsys):
-    """Runs the command on the shared cluster, in a folder that has a.mtx."""
-    monkeypatch.chdir(tmp_path)
+def solve(command):
+    """In a folder that has a.mtx."""
     scipy.io.mmwrite("a.mtx", random((20, 20)))
-
-    def run(*arguments):
-        status = main(["solve", *arguments, "--scheduler", cluster.client.scheduler.address])
-        return status, *capsys.readouterr()
-
-    return run
+    return partial(command, "solve")
 
 
 def test_demo(backend):
@@ -67,6 +65,7 @@ def test_errors_are_one_line_with_a_status(solve):
         (["nan.npy"], 2, "row 0, column 0"),
         (["tall.npy"], 2, "(3, 2)"),
         (["a.mtx", "zero.npy"], 2, "(20, 20) and (3, 3)"),
+        (["a.mtx", "--resume"], 2, ".zarr"),
         (["absent.mtx"], 2, "absent.mtx"),
         (["a.mtx", "-o", "x.xlsx"], 2, ".npy"),
         (["a.mtx", "-o", "nowhere/x.npy"], 2, "nowhere"),
@@ -93,3 +92,35 @@ def test_pos_reads_the_lower_triangle_for_b_and_the_error_too(solve):
     _, out, _ = solve("lower.npy", "--assume-a", "pos", "-o", "x.npy", "--json")
     assert json.loads(out)["backward_error"] < 2 * eps(float)
     np.testing.assert_allclose(np.load("x.npy"), 1, 1e-15)
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("sym", "full"), ("her", "mixed")])
+def test_the_workers_read_one_triangle_of_a_file(solve, monkeypatch, kind, precision):
+    a = random((9, 9), complex)
+    a += a.T if kind == "sym" else adjoint(a)
+    np.save("a.npy", np.where(np.tri(9), a, np.nan))
+    Path("b.csv").write_text("1;2;3;4;5;6;7;8;9,5")
+    monkeypatch.delattr(NpyFile, "read")  # so that the client cannot
+    line = f"a.npy b.csv --assume-a {kind} --precision {precision} -o x.zarr --resume --json"
+    report = json.loads(solve(line)[1])
+    assert 0 < report["backward_error"] < 9 * eps(float)
+    np.testing.assert_allclose(a @ mg.to_numpy(mg.load("x.zarr")), [*range(1, 9), 9.5], 1e-12)
+    assert json.loads(solve(line)[1]) == report
+
+
+def test_a_wrong_solution_is_not_written(solve):
+    """Wilkinson's matrix is well conditioned, but partial pivoting doubles its last column."""
+    a = 2 * np.eye(70) - np.tri(70)
+    a[:, -1] = 1
+    np.save("a.npy", a)
+    np.save("b.npy", random(70))
+    status, _, err = solve("a.npy b.npy -o x.npy")
+    assert (status, Path("x.npy").exists()) == (1, False)
+    assert "the backward error is" in err
+
+
+def test_a_slip_in_the_flags_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["expm", "a.npy", "-o", "x.npy", "--chunk-size", "big"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "such as 64MiB" in line

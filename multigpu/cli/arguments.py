@@ -1,0 +1,159 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from dask.utils import parse_bytes
+
+import multigpu as mg
+from multigpu.cli import demo, doctor, expm, scale, solve, tridiagonal
+from multigpu.files.chunking import CHUNK_BYTES
+
+BAD_INPUT = 2
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_INPUT, f"{self.prog}: {' '.join(message.split())}; see {self.prog} --help\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [_positive(part.strip()) for part in text.split(",")]
+
+
+def _size(text: str) -> int:
+    with suppress(ValueError, OverflowError):
+        if (size := parse_bytes(text)) > 0:
+            return size
+    raise argparse.ArgumentTypeError(f"expected a size such as 64MiB, not {text!r}")
+
+
+def _number_or_path(text: str) -> complex | Path:
+    for kind in (float, complex):
+        with suppress(ValueError):
+            return kind(text)
+    return Path(text)
+
+
+def _add_common(parser: Parser) -> None:
+    parser.add_argument("--workers", type=_positive, metavar="N", help="default: one for each GPU")
+    parser.add_argument("--backend", choices=("auto", "cuda", "cpu"), default="auto")
+    parser.add_argument(
+        "--scheduler",
+        metavar="ADDRESS_OR_FILE",
+        help="use a running cluster instead of starting one",
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def _add_files(parser: Parser, output: str, *, streams: bool = False) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar=output, required=streams, help="where to save it"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+    parser.add_argument(
+        "--resume", action="store_true", help="keep what an earlier run wrote to a .zarr output"
+    )
+    parser.add_argument(
+        "--decimal", choices=(".", ","), metavar=".|,", help="of a table that has two readings"
+    )
+    if streams:
+        parser.add_argument(
+            "--chunk-size", type=_size, default=CHUNK_BYTES, metavar="SIZE", help="default: 128MiB"
+        )
+
+
+def _add_block(parser: Parser) -> None:
+    parser.add_argument("--block", type=_positive, metavar="WIDTH", help="of the block columns")
+
+
+def _add_solve(parser: Parser) -> None:
+    parser.add_argument("a", type=Path, metavar="A", help="a square matrix")
+    parser.add_argument("b", type=Path, metavar="B", nargs="?", help="default: A times all ones")
+    _add_files(parser, "X")
+    parser.add_argument(
+        "--assume-a",
+        choices=("gen", "pos", "sym", "her"),
+        default="gen",
+        help="positive definite, symmetric or Hermitian: only the lower triangle is read",
+    )
+    parser.add_argument(
+        "--precision",
+        choices=("full", "mixed"),
+        default="full",
+        help="mixed: factor in single precision, and refine",
+    )
+    _add_block(parser)
+
+
+def _add_expm(parser: Parser) -> None:
+    parser.add_argument("a", type=Path, metavar="A", help="of shape (..., n, n)")
+    _add_files(parser, "OUT", streams=True)
+
+
+def _add_tridiagonal(parser: Parser) -> None:
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is not a flag
+    for name, where in (("dl", "below the"), ("d", "the"), ("du", "above the")):
+        parser.add_argument(
+            name,
+            type=_number_or_path,
+            metavar=name.upper(),
+            help=f"{where} diagonal: a file, or one number",
+        )
+    parser.add_argument("b", type=Path, metavar="B", help="the right-hand sides")
+    _add_files(parser, "X", streams=True)
+    parser.add_argument("--axis", type=int, default=-1, help="of B; default: the last")
+    parser.add_argument("--periodic", action="store_true", help="the ends are neighbours")
+    parser.add_argument("--on-singular", choices=("raise", "nan"), default="raise")
+
+
+def _add_scale(parser: Parser) -> None:
+    parser.add_argument("routine", nargs="?", choices=list(scale.ROUTINES), default="cholesky")
+    parser.add_argument("-n", type=_positive, help="the order; default: 16384, or 2048 on CPUs")
+    parser.add_argument(
+        "--counts", type=_counts, metavar="1,2,4", help="default: doubling up to all"
+    )
+    parser.add_argument("--repeats", type=_positive, default=3, metavar="N", help="default: 3")
+    parser.add_argument("--weak", action="store_true", help="grow the work with the workers")
+    _add_block(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="OUT.csv", help="where to save the table"
+    )
+    parser.add_argument("--plot", type=Path, metavar="OUT.png", help="or .pdf or .svg")
+    parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Its `run` carries the command out."""
+    parser = Parser("multigpu", description="Linear algebra across GPUs.")
+    parser.add_argument("--version", action="version", version=f"multigpu {mg.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> Parser:
+        # No abbreviations: a later flag would make one that scripts rely on ambiguous.
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(run=run, command=name)
+        _add_common(own)
+        return own
+
+    command("demo", "Solve three problems sized to this machine.", demo.run)
+    command("doctor", "Check the installation, and say how to mend it.", doctor.run)
+    _add_solve(command("solve", "Solve A X = B, and print the backward error.", solve.run))
+    _add_expm(command("expm", "Exponentiate a matrix, or each of a stack.", expm.run))
+    _add_tridiagonal(command("tridiagonal", "Solve many tridiagonal systems.", tridiagonal.run))
+    _add_scale(command("scale", "Time a routine on more and more workers.", scale.run))
+    if argv and argv[0] in commands.choices:  # only so may B follow a flag
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)

@@ -1,0 +1,160 @@
+"""A command's output: checked before the work, written by chunks, and taken up after a kill."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import multigpu as mg
+from multigpu.backend.protocol import Array, DType
+from multigpu.cli.progress import Progress
+from multigpu.cli.workers import describe
+from multigpu.files import folder, formats, npy
+from multigpu.files.blocks import UNWATCHED, Notes, Watch, write_blocks
+from multigpu.files.loading import opened
+from multigpu.files.saving import check_output, check_shape
+from multigpu.files.zarr_reader import description_of, metadata_of, open_node
+from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked
+from multigpu.runtime.arrays import finished
+from multigpu.runtime.regions import Region
+
+Results = dict[str, Any]
+
+
+def _identity(given: object) -> str:
+    """Of a number, or of a file or folder. Any write changes a file's times, unlike its size."""
+    if not isinstance(given, Path):
+        return str(given)
+    digest = hashlib.sha256()
+    for file in sorted(given.rglob("*")) if given.is_dir() else [given]:
+        if file.is_file():
+            status, name = file.stat(), file.relative_to(given).parts
+            digest.update(
+                ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+            )
+    return digest.hexdigest()
+
+
+class _Nowhere:
+    """For chunks that are only inspected."""
+
+    def write(self, region: Region, block: Array, notes: Notes) -> None:
+        pass
+
+    def finished(self, region: Region) -> None:
+        pass
+
+
+class Job:
+    """Make it before reading the `inputs`. Those and the `options` are names of arguments."""
+
+    def __init__(self, arguments: Namespace, inputs: Sequence[str], options: Sequence[str]) -> None:
+        self._arguments, self._inputs = arguments, inputs
+        self.path: Path | None = arguments.output
+        self._ending = self.path and check_output(
+            self.path, formats.DENSE, overwrite=arguments.overwrite or arguments.resume
+        )
+        if arguments.resume and self._ending != formats.ZARR:
+            raise ValueError("--resume needs an output whose name ends in .zarr")
+        self._description: dict[str, object] = {
+            "the command": arguments.command,
+            "multigpu's version": mg.__version__,
+            **self._identities(),
+            **{f"--{name.replace('_', '-')}": getattr(arguments, name) for name in options},
+        }
+        self._where, self._started, self.chunks, self.resumed = "", 0.0, 1, 0
+
+    def _identities(self) -> dict[str, str]:
+        given = {name: getattr(self._arguments, name) for name in self._inputs}
+        return {f"the input {name.upper()}": _identity(value) for name, value in given.items()}
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if self._ending:
+            check_shape(shape, self._ending)
+
+    def begin(self, cluster: mg.Cluster | None, *, streams: bool) -> Results | None:
+        """The results of this very job, if it is resumed and has finished before."""
+        self._description["the backend"] = cluster.backend if cluster else "cpu"
+        self._where = describe(cluster) if cluster else "this process"
+        self._started, self._streams = time.perf_counter(), streams
+        if not (self.path and self._arguments.resume):
+            return None
+        if metadata_of(self.path):
+            earlier = description_of(self.path, open_node(self.path))
+            if not (changed := folder.differences(earlier.get("job"), self._description)):
+                opened(self.path)  # which refuses it if chunks have been lost since
+                self.chunks = self.resumed = earlier["chunks"]
+                return earlier["results"]
+            if not self._arguments.overwrite:
+                why = f"{changed} changed since" if "job" in earlier else "another program wrote it"
+                raise FileExistsError(
+                    f"{self.path} exists, and {why}; pass --overwrite to replace it"
+                )
+        if not streams:
+            check_output(self.path, formats.DENSE, overwrite=self._arguments.overwrite)
+        return None
+
+    def write(
+        self, x: Array, summarize: Callable[[list[Notes]], Results], watch: Watch = UNWATCHED
+    ) -> Results:
+        """`summarize` makes the results from what `watch` notes of each chunk."""
+        overwrite = self._arguments.overwrite
+        with Progress(self._arguments.command) as progress:
+            watch = replace(watch, progress=progress.show)
+            if self.path and self._ending == formats.ZARR:
+                results = self._to_zarr(self.path, evenly_chunked(x), summarize, watch)
+            elif self.path and self._ending == formats.NPY:
+                with npy.writing(self.path, x, overwrite=overwrite) as file:
+                    results = summarize(write_blocks(x, file, watch))
+            else:
+                x = finished(x)  # for the client, so it is small
+                results = summarize(write_blocks(x, _Nowhere(), watch))
+                if self.path:
+                    mg.save(self.path, x, overwrite=overwrite)
+        self.chunks, self.resumed = progress.total, progress.initial
+        return results
+
+    def _to_zarr(
+        self, path: Path, x: Array, summarize: Callable[[list[Notes]], Results], watch: Watch
+    ) -> Results:
+        job = self._description if self._streams else None
+        overwrite, resume = self._arguments.overwrite, self._arguments.resume
+        with folder.drafting(path, overwrite=overwrite, job=job, resume=resume) as draft:
+            store = ZarrTarget(draft, x)
+            results = summarize(notes := write_blocks(x, store, watch))
+            now = self._description | self._identities()
+            if job and (changed := folder.differences(job, now)):
+                raise ValueError(f"{changed} changed during the job; run it again with --overwrite")
+            facts = {"job": self._description, "chunks": len(notes), "results": results}
+            store.finish({"kind": "array", **facts})
+        return results
+
+    def report(self, results: Results, did: str, *lines: str) -> None:
+        """The results may have their own `seconds`."""
+        results = {"seconds": time.perf_counter() - self._started, **results}
+        if self._arguments.json:
+            print(json.dumps({**results, "output": self.path and str(self.path)}))
+            return
+        if self.resumed == self.chunks:
+            print(f"{did} in an earlier run")
+        else:
+            print(f"{did} in {results['seconds']:.3g} s, with {self._where}")
+        if 0 < self.resumed < self.chunks:
+            print(f"kept {self.resumed} of {self.chunks} chunks from an earlier run")
+        for line in (*lines, *[f"wrote {self.path}"] * bool(self.path)):
+            print(line)
+
+    def extent(self, shape: tuple[int, ...], dtype: DType) -> Results:
+        chunks = {"chunks": self.chunks, "chunks_resumed": self.resumed}
+        return {"shape": list(map(int, shape)), "dtype": str(dtype), **chunks}
+
+
+def warn(message: object) -> None:
+    print(f"multigpu: warning: {message}", file=sys.stderr)

@@ -1,0 +1,111 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import multigpu as mg
+from multigpu.cli.progress import Progress
+from tests.support import eventually, random, stored_keys
+
+LINE = "expm a.npy --chunk-size 1KiB --json -o"
+CHUNKS = 12
+
+STALLING = """
+import pathlib, sys, time
+from multigpu.cli import expm, main
+
+def stall(*arguments, count=expm._count_not_finite, here=pathlib.Path.cwd()):
+    while len(list(here.glob("*/*/scratch/done-*"))) >= 3 and (here / "stall").exists():
+        time.sleep(0.05)
+    return count(*arguments)
+
+expm._count_not_finite = stall
+main.main(sys.argv[1:])
+"""
+
+
+@pytest.fixture(autouse=True)
+def stack(command):
+    np.save("a.npy", random((8 * CHUNKS, 4, 4)))
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in Path(path).iterdir()}
+
+
+def receipts():
+    return list(Path().glob("x.zarr.partial/*/scratch/done-*"))
+
+
+def test_a_killed_job_goes_on_to_the_same_bytes(command, cluster):
+    arguments = *f"{LINE} x.zarr".split(), "--scheduler", cluster.client.scheduler.address
+    Path("stall").touch()
+    job = subprocess.Popen([sys.executable, "-c", STALLING, *arguments])
+    try:
+        assert eventually(lambda: len(receipts()) >= 3, 60)
+        status, _, err = command(LINE, "x.zarr --resume")
+    finally:
+        job.kill()
+        job.wait()
+        eventually(lambda: not any("save" in str(key) for key in cluster.client.who_has()))
+        Path("stall").unlink()
+    assert status == 2 and "another job" in err
+    assert eventually(lambda: not any("save" in str(key) for key in stored_keys(cluster)))
+    with pytest.raises(mg.FormatError, match="unfinished"):
+        mg.load("x.zarr")
+    assert "--resume" in command(LINE, "x.zarr")[2]
+
+    first = receipts()[0]
+    (first.parents[1] / "store" / f"c.{int(first.name.split('.')[1]) // 8}.0.0").write_text("torn")
+    kept, since = len(receipts()) - 1, time.time()
+    report = json.loads(command(LINE, "x.zarr --resume --workers 1")[1])
+    assert 2 <= report["chunks_resumed"] == kept < report["chunks"] == CHUNKS
+    tasks = [task for task in cluster.snapshot()["tasks"] if task["started"] > since]
+    assert sum(task["operation"] == "expm" for task in tasks) == CHUNKS - kept
+    assert json.loads(command(LINE, "x.zarr --resume")[1])["chunks_resumed"] == CHUNKS
+
+    assert command(LINE, "unbroken.zarr")[0] == 0
+    assert contents("x.zarr") == contents("unbroken.zarr")
+    assert sorted(os.listdir()) == ["a.npy", "unbroken.zarr", "x.zarr"]
+
+
+@pytest.fixture
+def terminated(command, monkeypatch):
+    """Runs a command line until it has finished a chunk."""
+
+    def run(*line):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Progress, "show", lambda _, n, of: n and signal.raise_signal(signal.SIGTERM)
+            )
+            assert command(*line) == (143, "", "multigpu: terminated\n")
+
+    return run
+
+
+def test_only_the_same_job_is_resumed(command, terminated):
+    terminated(LINE, "x.zarr")
+    status, _, err = command(LINE, "x.zarr --resume --chunk-size 2KiB")
+    assert status == 2 and "--chunk-size changed" in err
+
+    before = os.stat("a.npy")
+    np.save("a.npy", np.zeros((8 * CHUNKS, 4, 4)))
+    os.utime("a.npy", ns=(before.st_atime_ns, before.st_mtime_ns))
+    status, _, err = command(LINE, "x.zarr --resume --overwrite")
+    assert status == 2 and "the input A changed" in err and receipts()
+
+    assert json.loads(command(LINE, "x.zarr --overwrite")[1])["chunks_resumed"] == 0
+    assert (mg.to_numpy(mg.load("x.zarr")) == np.eye(4)).all()
+    np.save("a.npy", np.ones((1, 1, 1)))
+    assert "the input A changed" in command(LINE, "x.zarr --resume")[2]
+
+
+def test_a_terminated_job_leaves_no_part_of_a_npy_file(terminated):
+    terminated(LINE, "x.npy")
+    assert os.listdir() == ["a.npy"]
