@@ -27,6 +27,7 @@ from multigpu.errors import (
     SingularMatrixError,
     WorkerLostError,
 )
+from multigpu.exact.nullspace import integer_nullspace
 from multigpu.files.loading import load
 from multigpu.files.saving import save
 from multigpu.notebook.monitor import monitor
@@ -61,6 +62,7 @@ __all__ = [
     "eigvalsh",
     "expm",
     "expm_frechet",
+    "integer_nullspace",
     "inv",
     "load",
     "lstsq",
