@@ -12,7 +12,7 @@ from typing import NoReturn
 from dask.utils import parse_bytes
 
 import multigpu as mg
-from multigpu.cli import demo, doctor, expm, scale, solve, tridiagonal
+from multigpu.cli import demo, doctor, expm, nullspace, scale, solve, tridiagonal
 from multigpu.files.chunking import CHUNK_BYTES
 
 BAD_INPUT = 2
@@ -119,6 +119,17 @@ def _add_tridiagonal(parser: Parser) -> None:
     parser.add_argument("--on-singular", choices=("raise", "nan"), default="raise")
 
 
+def _add_nullspace(parser: Parser) -> None:
+    parser.add_argument("a", type=Path, metavar="A", help="a matrix of integers")
+    _add_files(parser, "N")
+    parser.add_argument(
+        "--lattice",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="a basis of all integer solutions (the default), or only of the rational ones",
+    )
+
+
 def _add_scale(parser: Parser) -> None:
     parser.add_argument("routine", nargs="?", choices=list(scale.ROUTINES), default="cholesky")
     parser.add_argument("-n", type=_positive, help="the order; default: 16384, or 2048 on CPUs")
@@ -153,6 +164,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_solve(command("solve", "Solve A X = B, and print the backward error.", solve.run))
     _add_expm(command("expm", "Exponentiate a matrix, or each of a stack.", expm.run))
     _add_tridiagonal(command("tridiagonal", "Solve many tridiagonal systems.", tridiagonal.run))
+    _add_nullspace(command("nullspace", "Find the integer solutions of A x = 0.", nullspace.run))
     _add_scale(command("scale", "Time a routine on more and more workers.", scale.run))
     if argv and argv[0] in commands.choices:  # only so may B follow a flag
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])

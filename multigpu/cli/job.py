@@ -19,7 +19,7 @@ from multigpu.cli.workers import describe
 from multigpu.files import folder, formats, npy
 from multigpu.files.blocks import UNWATCHED, Notes, Watch, write_blocks
 from multigpu.files.loading import opened
-from multigpu.files.saving import check_output, check_shape
+from multigpu.files.saving import as_dense, check_output, check_shape
 from multigpu.files.zarr_reader import description_of, metadata_of, open_node
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked
 from multigpu.runtime.arrays import finished
@@ -105,7 +105,7 @@ class Job:
         self, x: Array, summarize: Callable[[list[Notes]], Results], watch: Watch = UNWATCHED
     ) -> Results:
         """`summarize` makes the results from what `watch` notes of each chunk."""
-        overwrite = self._arguments.overwrite
+        x, overwrite = as_dense(x, self._ending or ""), self._arguments.overwrite
         with Progress(self._arguments.command) as progress:
             watch = replace(watch, progress=progress.show)
             if self.path and self._ending == formats.ZARR:

@@ -49,7 +49,7 @@ def save(path: str | os.PathLike[str], x: Any, *, overwrite: bool = False) -> No
         return
     sparse = hasattr(x, "tocoo") or hasattr(x, "to_scipy")
     ending = check_output(path, formats.SPARSE if sparse else formats.DENSE, overwrite=overwrite)
-    x = _as_scipy(x) if sparse else _as_dense(x, binary=ending in (formats.NPY, formats.ZARR))
+    x = _as_scipy(x) if sparse else as_dense(x, ending)
     if ending == formats.NPY:
         with npy.writing(path, x, overwrite=overwrite) as file:
             write_blocks(x, file)
@@ -87,7 +87,8 @@ def _as_scipy(x: Any) -> Any:
     return x.tocsr() if x.format in ("lil", "dok") else x
 
 
-def _as_dense(x: Any, *, binary: bool) -> Array:
+def as_dense(x: Any, ending: str) -> Array:
+    """Only text holds Python's integers as they are."""
     if isinstance(x, list | tuple):  # NumPy would round large integers to floats
         exact = np.array(x, object)
         x = exact if exact.size and all(type(value) is int for value in exact.flat) else x
@@ -95,7 +96,7 @@ def _as_dense(x: Any, *, binary: bool) -> Array:
         return as_operand(x, "x")
     try:
         whole = np.array([operator.index(value) for value in x.flat], object).reshape(x.shape)
-        return whole.astype(np.int64) if binary else whole
+        return whole.astype(np.int64) if ending in (formats.NPY, formats.ZARR) else whole
     except TypeError:
         raise TypeError("x must hold numbers, or as objects only integers") from None
     except OverflowError:
