@@ -17,9 +17,10 @@ _QUOTED = re.compile(r'"[^"]*"')
 _NOT_FINITE = re.compile("nan|inf(?:inity)?")
 _WORD = re.compile(r"(?![deij])[^\W\d_]|[deij]{2}")
 _SEPARATING_COMMA = re.compile(r"(?<![0-9]),|,(?![0-9])|[.,][^\s,.]*,|,[^\s,.]*\.")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}(?:\1[0-9]{3})*(?:[.,][0-9]+)?")
 _GAP = re.compile(r"[^ \t][ \t]+[^ \t]")
 _PADDED_FRACTION = re.compile(r",0[0-9]")
-ADVICE = "pass decimal=',' or decimal='.' (on the command line, --decimal)"
+ADVICE = "remove marks of thousands, and pass decimal=',' or decimal='.' (or --decimal)"
 
 
 class Row(NamedTuple):
@@ -49,8 +50,10 @@ def _delimiter(path: Path, lines: list[Line], decimal: str | None) -> str:
     if any(";" in line for _, line in sample):
         return ";"
     gaps = [gap for _, line in sample for gap in set(_GAP.findall(line))]
-    if commas := [(number, line) for number, line in sample if "," in line]:
-        if any(_SEPARATING_COMMA.search(line) for _, line in commas):
+    commas = [(number, line) for number, line in sample if "," in line]
+    if commas and not any("\t" in gap and "," not in gap for gap in gaps):
+        others = (line for _, line in commas if not _GROUPED.fullmatch(line.strip()))
+        if any(map(_SEPARATING_COMMA.search, others)):
             return ","
         if not gaps and _commas_separate(path, commas, decimal):
             return ","
@@ -71,7 +74,7 @@ def _commas_separate(path: Path, lines: list[Line], decimal: str | None) -> bool
     if path.suffix.lower() == ".csv" and not padded:
         return True
     number, line = (padded or lines)[0]
-    raise error_at(path, number, f"{line.strip()[:80]!r} may be one number or two; {ADVICE}")
+    raise error_at(path, number, f"{line.strip()[:80]!r} may be one number or several; {ADVICE}")
 
 
 def _cells(path: Path, number: int, line: str, delimiter: str) -> list[str]:
@@ -96,7 +99,7 @@ def with_points(path: Path, rows: list[Row], delimiter: str, decimal: str | None
         if marked and all(grouped(cell) for _, cell in marked):
             line, cell = marked[0]
             cause = f"the {mark!r} in {cell!r} may mark decimals or thousands"
-            raise error_at(path, line, f"{cause}; remove marks of thousands, or {ADVICE}")
+            raise error_at(path, line, f"{cause}; {ADVICE}")
     with_comma = (cell for row in rows for cell in row.cells if re.search(",[0-9]", cell))
     if (decimal or ("," if next(with_comma, None) else ".")) == ".":
         return rows

@@ -16,6 +16,7 @@ import numpy as np
 from multigpu.backend.protocol import Array
 from multigpu.files.dialect import ADVICE, Row, rows_of, with_points
 from multigpu.files.text import INTEGER, REAL, UNSIGNED, error_at, exact_integer, lines_of, spelled
+from multigpu.runtime.facts import counted
 
 _COMPLEX = rf"(?:{REAL}(?:\+?-|\+)|[+-]?){UNSIGNED}[ij]"
 _is_real = re.compile(REAL).fullmatch
@@ -32,20 +33,14 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
 def read(path: Path, *, decimal: str | None = None, exact: bool = False) -> Array:
     """Always a matrix. With `exact`, one of Python integers."""
-    lines = [(number, line) for number, line in lines_of(path) if not _is_comment(line)]
-    rows, delimiter = rows_of(path, lines, decimal)
+    lines = lines_of(path)
+    comments = {number for number, line in lines if _is_comment(line)}
+    rows, delimiter = rows_of(path, [line for line in lines if line[0] not in comments], decimal)
     rows = [row for row in rows if any(row.cells)]
     if not rows:
         raise error_at(path, 1, "the file holds no numbers")
-    rows = _without_margins(_body(path, rows))
-    for row in rows:
-        if len(row.cells) != len(rows[0].cells):
-            cause = (
-                f"it has {len(row.cells)} cells, but line {rows[0].line} has {len(rows[0].cells)}"
-            )
-            raise error_at(path, row.line, cause + f"; if commas mark decimals, {ADVICE}" * (
-                delimiter == "," and max(len(row.cells), len(rows[0].cells)) == 2
-            ))  # fmt: skip
+    rows = _without_margins(path, *_body(path, rows))
+    _check_shape(path, rows, delimiter, comments)
     rows = with_points(path, rows, delimiter, decimal)
     _check_first_row(path, rows)
     if exact:
@@ -58,8 +53,8 @@ def read(path: Path, *, decimal: str | None = None, exact: bool = False) -> Arra
     return x
 
 
-def _body(path: Path, rows: list[Row]) -> list[Row]:
-    """Without titles and headers, nor the labels of rows that an empty corner announces."""
+def _body(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """The header, and the rows without the labels that an empty corner announces."""
     width = sum(map(bool, rows[-1].cells))
     first = next((i for i, row in enumerate(rows) if not _is_heading(row, width)), None)
     labelled = rows[first].cells if first is not None else []
@@ -69,7 +64,7 @@ def _body(path: Path, rows: list[Row]) -> list[Row]:
         raise error_at(path, rows[-1].line, f"expected numbers, not {rows[-1].cells[0][:80]!r}")
     header, body = rows[first - 1].cells if first else [], rows[first:]
     if len(header) == len(body[0].cells) > 1 and not header[0] and all(header[1:]):
-        return [Row(row.line, row.cells[1:]) for row in body]
+        return header[1:], [Row(row.line, row.cells[1:]) for row in body]
     labels = [row.cells[0] for row in body]
     numbered = _counts_columns(labels) or _counts_columns(["0", *labels])
     if len(header) == len(body[0].cells) - 1 > 1 and numbered and len(body) > 1 and all(header):
@@ -77,7 +72,7 @@ def _body(path: Path, rows: list[Row]) -> list[Row]:
         raise error_at(path, body[0].line, f"{cause}; remove that column, or the header")
     if header and set(header) <= {"i", "j"} and any(map(_is_complex, rows[-1].cells)):
         raise error_at(path, rows[first - 1].line, "a header, or numbers? Write 1i for i")
-    return body
+    return header, body
 
 
 def _is_heading(row: Row, width: int) -> bool:
@@ -95,12 +90,34 @@ def _counts_columns(cells: list[str]) -> bool:
     return bool(cells) and cells == [str(i) for i in range(len(cells))]
 
 
-def _without_margins(rows: list[Row]) -> list[Row]:
+def _without_margins(path: Path, header: list[str], rows: list[Row]) -> list[Row]:
     """Spreadsheets pad a table with empty columns, and some programs end each row with a comma."""
     filled = [[i for i, cell in enumerate(row.cells) if cell] for row in rows]
     first = min((some[0] for some in filled if some), default=0)
     last = max((some[-1] for some in filled if some), default=0)
+    named = [i for i, name in enumerate(header) if name]
+    empty = [header[i] for i in named if not first <= i <= last]
+    if empty and len(named) > 1 and len(header) == len(rows[0].cells):
+        cause = f"the column {empty[0][:80]!r} is empty; fill it, or remove it"
+        raise error_at(path, rows[0].line, cause)
     return [Row(row.line, row.cells[first : last + 1]) for row in rows]
+
+
+def _check_shape(path: Path, rows: list[Row], delimiter: str, comments: set[int]) -> None:
+    width = len(rows[0].cells)
+    for row in rows:
+        if (count := len(row.cells)) != width:
+            cause = f"it has {counted(count, 'cell')}, but line {rows[0].line} has {width}"
+            if delimiter == "," and max(count, width) == 2:
+                cause += f"; if commas mark decimals, {ADVICE}"
+            raise error_at(path, row.line, cause)
+    if width == 1:
+        between = set(range(rows[0].line, rows[-1].line))
+        if blank := between - comments - {row.line for row in rows}:
+            cause = (
+                "in a single column, a blank line may be a missing number; fill it, or remove it"
+            )
+            raise error_at(path, min(blank), cause)
 
 
 def _check_first_row(path: Path, rows: list[Row]) -> None:

@@ -43,7 +43,7 @@ def lines_of(path: Path) -> list[tuple[int, str]]:
         )
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").lower()
-    lines = re.split(r"\r\n|\r|\n", text.replace("\N{MINUS SIGN}", "-").removesuffix("\x1a"))
+    lines = re.split(r"\r?\r\n|\r|\n", text.replace("\N{MINUS SIGN}", "-").removesuffix("\x1a"))
     return [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
 
 

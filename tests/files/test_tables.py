@@ -25,7 +25,7 @@ def read(folder, data, name="a.csv", **options):
     [
         *(CLEAN.replace(",", mark) for mark in (",", ";", "\t", " ", "  \t ", ", ", " ; ", ",\t")),
         *(GERMAN.replace(";", mark) for mark in (";", "\t", " ")),
-        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n ", ",\n", "\n,,\n")),
+        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n", "\n\n ", ",\n", "\n,,\n")),
         CLEAN.rstrip(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
@@ -73,6 +73,7 @@ def test_what_pandas_writes(tmp_path, columns):
     ("name", "data", "with_points", "with_commas"),
     [
         ("a.txt", "1,5\n2,25", [[1, 5], [2, 25]], [[1.5], [2.25]]),
+        ("a.tsv", "1,500.5", [[1, 500.5]], None),
         ("a.csv", "1,5\n2,05", [[1, 5], [2, 5]], [[1.5], [2.05]]),
         ("a.csv", "1,5\n2", None, [[1.5], [2]]),
         ("a.csv", "1,234;5", None, [[1.234, 5]]),
@@ -97,6 +98,9 @@ def test_what_has_two_readings_needs_its_decimal_mark(
         ("a,b\n", "line 1: expected numbers"),
         ("1,2,3\n4,5\n", "line 2: it has 2 cells, but line 1 has 3"),
         ("2 3\n1 2 3\n4 5 6\n", "line 2: it has 3 cells"),
+        ("a,b,c\n1,2,\n4,5,\n", "line 2: the column 'c' is empty"),
+        ("1\n# two\n2\n\n4\n", "line 4: .*may be a missing number"),
+        ("1,500.5\t2\n", "line 1: .*thousands"),
         ("1,,3\n4,5,6\n", "line 1: cell 2 is empty"),
         ("\t2\t3\n4\t5\t6\n", "line 1: cell 1 is empty"),
         ("1\t\t3\n\t5\t6\n", "line 1: cell 2 is empty"),
