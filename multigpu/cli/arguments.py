@@ -12,7 +12,7 @@ from typing import NoReturn
 from dask.utils import parse_bytes
 
 import multigpu as mg
-from multigpu.cli import demo, doctor, expm, nullspace, scale, solve, tridiagonal
+from multigpu.cli import demo, doctor, expm, iterative, nullspace, scale, solve, tridiagonal
 from multigpu.files.chunking import CHUNK_BYTES
 
 BAD_INPUT = 2
@@ -96,6 +96,11 @@ def _add_solve(parser: Parser) -> None:
         help="mixed: factor in single precision, and refine",
     )
     _add_block(parser)
+    parser.add_argument("--method", choices=("dense", *iterative.METHODS), default="dense")
+    krylov = parser.add_argument_group("for the other methods, which keep A sparse")
+    krylov.add_argument("--preconditioner", choices=iterative.PRECONDITIONERS)
+    krylov.add_argument("--rtol", type=float, help="the relative residual; default: 1e-8")
+    krylov.add_argument("--maxiter", type=_positive, metavar="N", help="default: 10 for each row")
 
 
 def _add_expm(parser: Parser) -> None:

@@ -9,32 +9,41 @@ from argparse import Namespace
 
 import multigpu as mg
 from multigpu.backend.protocol import Array
-from multigpu.cli import inputs, residuals
+from multigpu.cli import inputs, iterative, residuals
 from multigpu.cli.job import Job, Results, warn
 from multigpu.cli.workers import cluster_for
 from multigpu.dense.checks import check_matrix, check_sides
 from multigpu.runtime.arrays import finished
+from multigpu.runtime.facts import counted
 from multigpu.runtime.operands import common_dtype
+
+_OPTIONS = "method", "assume_a", "precision", "preconditioner", "rtol", "decimal"
 
 
 def run(arguments: Namespace) -> None:
-    job = Job(arguments, ["a", "b"], ["assume_a", "precision", "decimal"])
+    iterative.check_flags(arguments)
+    job = Job(arguments, ["a", "b"], _OPTIONS)
     a = inputs.read(arguments.a, arguments)
     check_matrix(a, None, square=True)
     b = _right_hand_sides(arguments, a.shape) if arguments.b else None
     job.check_shape(a.shape[:1] if b is None else b.shape)
     dtype = common_dtype(a, *([] if b is None else [b]))
-    a = inputs.dense(a, arguments.a)
+    krylov = arguments.method in iterative.METHODS
+    a = a if krylov else inputs.dense(a, arguments.a)
     with cluster_for(arguments) as cluster:
         if (results := job.begin(cluster, streams=False)) is None:
-            x, found = _solve(a, b, arguments)
+            x, found = (iterative.solve if krylov else _solve)(a, b, arguments)
             results = job.write(x, lambda notes: found)
 
     n, count = a.shape[0], 1 if b is None else math.prod(b.shape[1:])
+    lines = [f"backward error {results['backward_error']:.2e}"]
+    if krylov:
+        steps = counted(results["iterations"], "iteration")
+        lines.append(f"relative residual {results['residual']:.2e} after {steps}")
     job.report(
         {"n": n, "right_hand_sides": count, "dtype": str(dtype), **results},
         f"solved {n} x {n} {dtype}",
-        f"backward error {results['backward_error']:.2e}",
+        *lines,
     )
 
 

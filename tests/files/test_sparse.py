@@ -23,6 +23,12 @@ def test_every_format_comes_back_as_a_sparse_array(tmp_path, ending, form):
         np.testing.assert_array_equal(loaded.toarray(), x)
 
 
+@pytest.mark.parametrize("ending", formats.SPARSE)
+def test_one_that_is_on_the_workers(cluster, tmp_path, ending):
+    mg.save(tmp_path / f"x{ending}", mg.sparse.asarray(DENSE, blocksize=2))
+    np.testing.assert_array_equal(mg.load(tmp_path / f"x{ending}").toarray(), DENSE)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("ending", formats.SPARSE)
 def test_cupy(tmp_path, ending):
