@@ -26,6 +26,7 @@ SUITES = {
     "faults": "faults.on_gpu_workers",
     "faults_cpu": "faults_cpu.on_cpu_workers",
     "monitor": "monitor.through_dask",
+    "streaming": "streaming.through_dask",
     "kernel_times": "kernel_times.in_process",
     "projection_check": "projection.check",
     "projection": "projection.project",

@@ -29,6 +29,8 @@ from multigpu.errors import (
     WorkerLostError,
 )
 from multigpu.exact.nullspace import integer_nullspace
+from multigpu.files.loading import load
+from multigpu.files.saving import save
 from multigpu.notebook.monitor import monitor
 from multigpu.notebook.scaling import scaling
 from multigpu.notebook.trace import trace
@@ -64,11 +66,13 @@ __all__ = [
     "expm_frechet",
     "integer_nullspace",
     "inv",
+    "load",
     "lstsq",
     "lu",
     "matmul",
     "monitor",
     "qr",
+    "save",
     "scaling",
     "slogdet",
     "solve",
