@@ -97,7 +97,7 @@ class Workers:
 
     def roster(self) -> list[dict[str, Any]]:
         """Every worker's identity, in the order of their names. Waits for there to be one."""
-        deadline, failed = time.monotonic() + self.watchdog.patience, None
+        deadline = time.monotonic() + self.watchdog.patience
         while True:
             while not (addresses := self.addresses()):
                 if time.monotonic() > deadline:
@@ -115,9 +115,8 @@ class Workers:
                         self.known.values(), key=lambda w: (len(w["worker"]), w["worker"])
                     )
             except WorkerLostError:
-                if addresses == failed or not self.has_lost_any_of(addresses):
+                if not self.has_lost_any_of(addresses):
                     raise
-                failed = addresses
 
     def has_lost_any_of(self, addresses: set[str]) -> bool:
         time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does

@@ -76,21 +76,23 @@ if __name__ == "__main__":
 def test_a_lost_scheduler_raises_and_leaves_no_process(backend, tmp_path):
     (tmp_path / "owner.py").write_text(OWNER)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, tmp_path / "owner.py", backend], **pipes) as owner:
-        with mg.connect(owner.stdout.readline().strip(), timeout=2) as cluster:
-            a, children = mg.asarray(definite(1200)), psutil.Process(owner.pid).children(True)
-            assert solves()
+    with (
+        subprocess.Popen([sys.executable, tmp_path / "owner.py", backend], **pipes) as owner,
+        mg.connect(owner.stdout.readline().strip(), timeout=2) as cluster,
+    ):
+        a, children = mg.asarray(definite(1200)), psutil.Process(owner.pid).children(True)
+        assert solves()
 
-            def in_the_middle():
-                return sum(task["task"] == "panel" for task in cluster.snapshot()["tasks"]) > 8
+        def in_the_middle():
+            return sum(task["task"] == "panel" for task in cluster.snapshot()["tasks"]) > 8
 
-            killer = threading.Thread(target=lambda: eventually(in_the_middle) and owner.kill())
-            killer.start()
-            with pytest.raises(mg.WorkerLostError, match="scheduler"):
-                mg.LU(a, block=4)
-            killer.join()
-            with pytest.raises(mg.WorkerLostError):
-                mg.solve(a, np.ones(1200))
+        killer = threading.Thread(target=lambda: eventually(in_the_middle) and owner.kill())
+        killer.start()
+        with pytest.raises(mg.WorkerLostError, match="scheduler"):
+            mg.LU(a, block=4)
+        killer.join()
+        with pytest.raises(mg.WorkerLostError):
+            mg.solve(a, np.ones(1200))
 
     def is_alive(process):
         try:
