@@ -33,7 +33,7 @@ def _identity(given: object) -> str:
     if not isinstance(given, Path):
         return str(given)
     digest = hashlib.sha256()
-    for file in sorted(given.rglob("*")) if given.is_dir() else [given]:
+    for file in sorted(given.rglob("*")) if metadata_of(given) else [given]:
         if file.is_file():
             status, name = file.stat(), file.relative_to(given).parts
             digest.update(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import multigpu as mg
+from multigpu.runtime.cluster import workers_for
 from multigpu.runtime.facts import describe_devices
 
 
@@ -14,6 +16,7 @@ from multigpu.runtime.facts import describe_devices
 def cluster_for(arguments: Namespace) -> Iterator[mg.Cluster]:
     if arguments.scheduler is None:
         with mg.start(arguments.workers, backend=arguments.backend) as cluster:
+            workers_for(cluster, arguments.command).run_where_possible(_hush)
             yield cluster
         return
     with mg.connect(arguments.scheduler) as cluster:
@@ -23,6 +26,11 @@ def cluster_for(arguments: Namespace) -> Iterator[mg.Cluster]:
             )
         with cluster.using(arguments.workers) if arguments.workers else nullcontext():
             yield cluster
+
+
+def _hush() -> None:
+    """When an error ends a command, Dask would warn of each task that was still running."""
+    logging.getLogger("distributed.worker.state_machine").setLevel(logging.ERROR)
 
 
 def describe(cluster: mg.Cluster) -> str:

@@ -41,6 +41,8 @@ def read(path: Path, *, decimal: str | None = None, exact: bool = False) -> Arra
         raise error_at(path, 1, "the file holds no numbers")
     rows = _without_margins(path, *_body(path, rows))
     _check_shape(path, rows, delimiter, comments)
+    if len(rows[0].cells) == 1 and (quoted := [n for n, line in lines if line.strip() == '""']):
+        raise _not_a_number(path, Row(quoted[0], [""]), "")
     rows = with_points(path, rows, delimiter, decimal)
     _check_first_row(path, rows)
     if exact:
@@ -57,11 +59,11 @@ def _body(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]:
     """The header, and the rows without the labels that an empty corner announces."""
     width = sum(map(bool, rows[-1].cells))
     first = next((i for i, row in enumerate(rows) if not _is_heading(row, width)), None)
-    labelled = rows[first].cells if first is not None else []
-    if first is not None and _counts_columns(labelled[1:]) and not labelled[0]:
-        first += all(row.cells[0] for row in rows[first + 1 :]) and first + 1 < len(rows)
     if first is None:
         raise error_at(path, rows[-1].line, f"expected numbers, not {rows[-1].cells[0][:80]!r}")
+    (corner, *names), below = rows[first].cells, rows[first + 1 :]
+    if not corner and _counts_columns(names) and below and all(row.cells[0] for row in below):
+        first += 1  # the header that pandas writes for columns without names
     header, body = rows[first - 1].cells if first else [], rows[first:]
     if len(header) == len(body[0].cells) > 1 and not header[0] and all(header[1:]):
         return header[1:], [Row(row.line, row.cells[1:]) for row in body]

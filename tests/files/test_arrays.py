@@ -1,6 +1,7 @@
 """What holds for every format, and for both of those that the workers read and write."""
 
 import os
+import tracemalloc
 
 import dask.array as da
 import numpy as np
@@ -77,6 +78,23 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(lazy, tmp_path, end
         mg.save(path, mg.solve_tridiagonal(0, d, 0, d), overwrite=True)
     assert list(tmp_path.iterdir()) == [path]
     assert by_its_own_library(path).tolist() == [1, 1]
+
+
+def test_memory_does_not_grow_with_the_file(cluster, tmp_path):
+    def peak(chunks):
+        np.save(tmp_path / "a.npy", np.zeros((chunks * 2**12, 8, 8)))
+        a = mg.load(tmp_path / "a.npy", chunks=(2**12, 8, 8))
+        cluster.client.run(tracemalloc.start)
+        try:
+            mg.save(tmp_path / f"{chunks}.zarr", mg.expm(a))
+            return max(
+                most for _, most in cluster.client.run(tracemalloc.get_traced_memory).values()
+            )
+        finally:
+            cluster.client.run(tracemalloc.stop)
+
+    mg.save(tmp_path / "warm.zarr", mg.expm(mg.asarray(np.zeros((8, 8, 8)))))
+    assert peak(30) < peak(3) + 2 * 2**21  # two chunks
 
 
 def test_what_a_format_cannot_hold_is_refused(no_cluster, tmp_path):

@@ -101,6 +101,7 @@ def test_what_has_two_readings_needs_its_decimal_mark(
         ("a,b,c\n1,2,\n4,5,\n", "line 2: the column 'c' is empty"),
         ("1\n# two\n2\n\n4\n", "line 4: .*may be a missing number"),
         ("1,500.5\t2\n", "line 1: .*thousands"),
+        ('b\n""\n2\n', "line 2: cell 1 is empty"),
         ("1,,3\n4,5,6\n", "line 1: cell 2 is empty"),
         ("\t2\t3\n4\t5\t6\n", "line 1: cell 1 is empty"),
         ("1\t\t3\n\t5\t6\n", "line 1: cell 2 is empty"),
