@@ -16,8 +16,9 @@ from multigpu.runtime.plan import Plan
 from multigpu.runtime.site import Where
 from multigpu.sparse import csr, moving
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributing import from_pieces
 from multigpu.sparse.partition import ranges
-from multigpu.sparse.spread import Spread, from_pieces, joined
+from multigpu.sparse.spread import Spread, joined
 
 _PRODUCTS_AT_ONCE = 2**26
 """cuSPARSE's workspace grows with the multiplications, not with the result."""

@@ -40,6 +40,9 @@ class SparseArray:
     def __init__(self, *arguments: object) -> None:
         raise TypeError("make a sparse array with mg.sparse.asarray or mg.sparse.from_row_blocks")
 
+    def __array_function__(self, *call: object) -> Any:
+        return NotImplemented  # or np.dot would take it for a scalar
+
     _spread: Spread
     _transposes: dict[bool, SparseArray]
 
@@ -140,6 +143,8 @@ class SparseArray:
         return self * -1
 
     def _sum(self, other: Any, sign: int) -> Any:
+        if type(other) is int and not other:  # as `sum` begins
+            return self
         if not is_sparse(other):
             y = dense_like(self.shape, other, "the dense operand")
             y = y if sign > 0 else -y.astype(common_dtype(y))
@@ -227,6 +232,8 @@ def square(m: Any, name: str) -> Any:
 
 
 def _sparse_product(a: Any, b: Any) -> SparseArray:
+    if len(a.shape) == 1:
+        raise ValueError("a sparse vector on the left must be a row; reshape it to (1, n)")
     check_product(shape_of(a), shape_of(b))
     return sparse_result("sparse_matmul", algebra.multiplied, [a, b])
 

@@ -16,9 +16,10 @@ from multigpu.runtime.site import Where
 from multigpu.sparse import csr, inputs
 from multigpu.sparse.array import SparseArray, is_sparse, wrap
 from multigpu.sparse.block import Box, whole_rows
+from multigpu.sparse.distributing import from_matrix, from_pieces
 from multigpu.sparse.placing import collected, is_at
 from multigpu.sparse.shapes import check_blocksize, check_shape
-from multigpu.sparse.spread import Spread, from_matrix, from_pieces
+from multigpu.sparse.spread import Spread
 
 
 def _site(*matrices: Any) -> Where:

@@ -34,6 +34,8 @@ _RADII = dict(
 _SINGLE_DEGREE = 25
 """Longer steps sum terms of e^radius to something near 1, which single precision cannot afford."""
 _POWERS, _WORTH_POWERS = 8, 30
+_GROWTH, _SPANNING_STEPS = 30, 64
+"""A factor of e^30 is within any dtype's range, and 64 of them span the widest."""
 _MOST_PRODUCTS = 10**8
 _TERMS_BETWEEN_LOOKS = 4
 
@@ -83,6 +85,7 @@ def _propagate(space: Space, block: Block, rows: moving.Rows, t: complex) -> tup
         return total, None
     mean, shifted = _without_mean(space, block)
     degree, steps = _degree_and_steps(space, shifted, abs(t))
+    steps = max(steps, math.ceil(min(abs((t * mean).real) / _GROWTH, _SPANNING_STEPS)))
     space.use(shifted)
     term, following = space.vector(total.shape[1:]), space.vector(total.shape[1:])
     factor, unit = Ratio(np.exp(t * mean / steps).item()), np.finfo(space.dtype).eps / 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any
 
@@ -42,6 +43,9 @@ def compressed(m: Any, name: str) -> Csr:
         raise TypeError(f"{name} must hold numbers, not {m.dtype}")
     dtype = common_dtype(m)
     _check_indices(m, name)
+    if m.dtype.kind in "iu" and m.format in ("coo", "csr", "csc", "bsr"):
+        m = copy.copy(m)
+        m.data = m.data.astype(dtype)  # or the sums of duplicates could wrap round
     m = (m if m.ndim == 2 else m.tocoo().reshape(shape)).tocsr()
     count = int(m.indptr[-1])
     a = Csr(m.indptr, m.indices[:count], m.data[:count], shape[1])

@@ -15,9 +15,10 @@ from multigpu.runtime.plan import Plan
 from multigpu.runtime.site import Where, site_of
 from multigpu.sparse import csr, inputs
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributing import assemble, from_matrix, row_unit
 from multigpu.sparse.partition import Edges
 from multigpu.sparse.shapes import check_blocksize
-from multigpu.sparse.spread import Spread, assemble, from_matrix, row_unit
+from multigpu.sparse.spread import Spread
 
 
 def site_for(*operands: Any) -> Where:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Literal
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.plan import Handle, Plan
+from multigpu.runtime.plan import Plan
 from multigpu.runtime.site import Where
 from multigpu.sparse import incomplete, moving
 from multigpu.sparse.array import square
 from multigpu.sparse.incomplete import Factors
+from multigpu.sparse.partition import Edges
 from multigpu.sparse.placing import aligned, is_at, placed, site_for
-from multigpu.sparse.prepared import Prepared, check_solution
+from multigpu.sparse.prepared import Made, Prepared, check_solution
 from multigpu.sparse.shapes import sides
-from multigpu.sparse.spread import Spread
 
 
 class Preconditioner(Prepared):
@@ -40,15 +40,15 @@ class Preconditioner(Prepared):
 
         return a.site.run("shift", build)
 
-    def _factors_for(self, plan: Plan, site: Where, a: Spread) -> list[Handle]:
-        """For the row blocks of `a`. If those differ from its own, it is made again for them."""
+    def _for(self, plan: Plan, site: Where, edges: Edges, workers: Sequence[str]) -> Made:
+        """If these row blocks differ from its own, it is made again for them."""
         source = self._matrix
         for like, parts in self._made.values():
-            if is_at(like, site) and like.edges == a.edges:
-                return parts
-        like = aligned(plan, site, source, a.edges, a.homes(plan))
-        self._made["other"] = like, plan.stage(like.each(plan, *self._recipe))
-        return self._made["other"][1]
+            if is_at(like, site) and like.edges == edges:
+                return like, parts
+        like = aligned(plan, site, source, edges, workers[: len(edges) - 1])
+        self._made["other"] = made = like, plan.stage(like.each(plan, *self._recipe))
+        return made
 
     def solve(self, r: Any) -> Array:
         """Solve M z = r, for `r` of shape (n,) or (n, k)."""
@@ -56,9 +56,8 @@ class Preconditioner(Prepared):
         site, dtype = site_for(self._matrix, r), common_dtype(self, r)
 
         def build(plan: Plan) -> Array:
-            kept = (like for like, _ in self._made.values() if is_at(like, site))
-            a = next(kept, None) or placed(plan, site, self._matrix)
-            parts, homes = self._factors_for(plan, site, a), a.homes(plan)
+            a, parts = self._for(plan, site, self._matrix.edges, plan.workers)
+            homes = a.homes(plan)
             rows = moving.deal(plan, r, a.edges, homes)
             handles = [
                 plan.call(_apply, part, own, first, dtype, on=worker, movable=True)

@@ -13,8 +13,12 @@ from multigpu.backend.sparse_protocol import Csr, Triangular
 from multigpu.dense.factor import unless_closed
 from multigpu.runtime.facts import Facts, holdings
 from multigpu.runtime.parcel import Parcel
+from multigpu.runtime.plan import Handle
 from multigpu.sparse.block import check_finite
 from multigpu.sparse.spread import Spread
+
+Made = tuple[Spread, list[Handle]]
+"""A matrix, and what has been stored for each of its blocks."""
 
 
 @dataclass
@@ -56,8 +60,7 @@ class Prepared:
 
     def __init__(self, source: Spread) -> None:
         self._source, self._shape, self._dtype = source, source.shape, source.dtype
-        self._made: dict[Any, Any] = {}
-        """By the site and the form that each is for. Values end in their stored parts."""
+        self._made: dict[Any, Made] = {}
 
     @property
     def _matrix(self) -> Spread:
@@ -89,7 +92,7 @@ class Prepared:
             rows["state"] = "closed"
         else:
             made = [m for m in self._made.values() if m[0].site == self._source.site]
-            rows |= holdings(self._source.site.held([part for m in made for part in m[-1]]))
+            rows |= holdings(self._source.site.held([part for m in made for part in m[1]]))
         return Facts(f"multigpu.sparse.{type(self).__name__}", rows)
 
     def __repr__(self) -> str:

@@ -13,7 +13,6 @@ from multigpu.runtime.telemetry import Work, flops_in
 from multigpu.sparse import csr, moving
 from multigpu.sparse.block import Block, Box
 from multigpu.sparse.moving import Rows
-from multigpu.sparse.partition import ranges
 from multigpu.sparse.placing import placed, site_for
 from multigpu.sparse.spread import Spread
 
@@ -28,11 +27,6 @@ def _for_columns(plan: Plan, a: Spread, x: Array, dtype: DType) -> list[list[Han
     return [moving.needed(plan, a, shares, rank) for rank in range(len(homes))]
 
 
-def _reserve(plan: Plan, a: Spread, row_bytes: int) -> None:
-    rows = zip(a.homes(plan), ranges(a.edges), strict=True)
-    plan.reserve({worker: len(own) * row_bytes for worker, own in rows})
-
-
 def times(matrix: Spread, x: Array) -> Array:
     """The product with a vector, a matrix or a stack."""
     site, dtype = site_for(matrix, x), common_dtype(matrix, x)
@@ -40,7 +34,7 @@ def times(matrix: Spread, x: Array) -> Array:
 
     def build(plan: Plan) -> Array:
         a, handles = placed(plan, site, matrix), []
-        _reserve(plan, a, sides * dtype.itemsize)
+        a.reserve(plan, sides * dtype.itemsize)
         parts = _for_columns(plan, a, x, dtype)
         for block, own, tally, on in zip(a.blocks, parts, a.tallies, a.homes(plan), strict=True):
             work = Work(flops=flops_in(dtype, 2 * tally.nnz * sides), bytes=tally.nbytes)
@@ -91,7 +85,7 @@ def scattered(matrix: Any, y: Array | None, how: Literal["set", "add"]) -> Array
 
     def build(plan: Plan) -> Array:
         a = placed(plan, site, matrix)
-        _reserve(plan, a, a.shape[1] * dtype.itemsize)
+        a.reserve(plan, a.shape[1] * dtype.itemsize)
         rows = None if y is None else moving.deal(plan, y, a.edges, a.homes(plan))
         chunks = moving.chunks_of(a.shape if y is None else y.shape, a.edges)
         return moving.result(plan, site, a.each(plan, _scatter, rows, dtype, how), chunks, dtype)

@@ -15,7 +15,8 @@ from multigpu.runtime.site import Where
 from multigpu.sparse import csr
 from multigpu.sparse.array import operand, sparse_result
 from multigpu.sparse.block import Block, Box
-from multigpu.sparse.spread import Spread, from_pieces
+from multigpu.sparse.distributing import from_pieces
+from multigpu.sparse.spread import Spread
 
 _DIGIT = 16
 

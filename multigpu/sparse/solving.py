@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,7 @@ from multigpu.sparse.incomplete import Factors
 from multigpu.sparse.placing import one_block_each, placed, site_for
 from multigpu.sparse.preconditioners import Preconditioner
 from multigpu.sparse.shapes import sides
-from multigpu.sparse.space import ONE, Space
+from multigpu.sparse.space import Space
 
 _METHODS: dict[str, Any] = {"cg": Cg, "gmres": Gmres, "bicgstab": Bicgstab}
 _FUTILE_RUNS, _PROGRESS = 5, 1 - 1e-6
@@ -67,7 +68,7 @@ def solve(
     maxiter: int | None = None,
     restart: int = 30,
 ) -> Solution:
-    """Solve A x = b until ``norm(b - A @ x) <= rtol * norm(b)``, computed afresh from x.
+    """Solve A x = b until ``norm(b - A @ x) <= rtol * norm(b)``, as computed afresh from x.
 
     Parameters
     ----------
@@ -75,7 +76,7 @@ def solve(
         For "cg", Hermitian and positive definite, with both triangles stored.
     b : (n,) or (n, 1)
     preconditioner
-        From `ic0`, `ilu0` or `jacobi`.
+        From `ic0`, `ilu0` or `jacobi`. It is made again if its row blocks differ from A's.
     x0
         The first guess. By default zero.
     maxiter
@@ -114,10 +115,9 @@ def solve(
     def build(plan: Plan) -> tuple[Array, list[float]]:
         a = one_block_each(plan, placed(plan, site, matrix))
         nothing, homes = [None] * len(a.blocks), a.homes(plan)
-        factors = preconditioner._factors_for(plan, site, a) if preconditioner else nothing
+        factors = preconditioner._for(plan, site, a.edges, homes)[1] if preconditioner else nothing
         count = options.restart + 6 if method == "gmres" else 8
-        heights = zip(homes, np.diff(a.edges).tolist(), strict=True)
-        plan.reserve({worker: count * rows * dtype.itemsize for worker, rows in heights})
+        a.reserve(plan, count * dtype.itemsize)
         rows = [*(moving.deal(plan, v, a.edges, homes) for v in vectors), nothing][:2]
         return looping.run(plan, site, a, _solve, [*rows, factors], options, b.shape, dtype)
 
@@ -142,16 +142,15 @@ def _source_of(preconditioner: object, shape: tuple[int, ...]) -> list[Any]:
 
 
 def _why(solution: Solution, options: _Options, dtype: DType) -> str:
-    last = solution.residuals[-1]
-    remedy = "check that A is regular, or try another preconditioner or method"
-    if last < 1e4 * np.finfo(dtype).eps and solution.iterations < options.maxiter:
-        remedy = f"{dtype} allows no less here, so raise rtol" + ", or use double precision" * (
-            dtype.char in "fF"
-        )
-    elif solution.iterations == options.maxiter and last < 1:
-        remedy = "raise maxiter, or use a stronger preconditioner"
-    elif options.method == "cg":
-        remedy = "cg needs a Hermitian positive definite A and M, so try method='gmres'"
+    last, eps = solution.residuals[-1], np.finfo(dtype).eps
+    ran_out = solution.iterations == options.maxiter
+    kind = "Hermitian and positive definite, as cg needs" if options.method == "cg" else "regular"
+    remedy = f"check that A is {kind}, or try another preconditioner or method"
+    if last < 1e4 * eps and (options.rtol < eps or not ran_out):
+        wider = ", or use double precision" * (dtype.char in "fF")
+        remedy = f"{dtype} allows no less here, so raise rtol{wider}"
+    elif ran_out:
+        remedy = f"raise maxiter, {remedy}"
     return (
         f"{options.method} stopped after {solution.iterations} iterations at a relative residual "
         f"of {last:.2e}, above rtol={options.rtol:g}; {remedy}"
@@ -179,12 +178,8 @@ def _solve(
     b *= 1 / scale
     x *= 1 / scale
 
-    def true_norm() -> float:
-        space.vectors.resume()
-        space.multiply(x, out=r)
-        return math.sqrt(abs(space.combine((-ONE, r), (ONE, b), out=r, dots=[r])[0].over[0].item()))
-
     norm = math.sqrt(abs(space.dot(b, b).over[0].item()))
+    true_norm = partial(space.residual, x, b, out=r)
     history = History(space, norm, options.rtol, options.maxiter)
     history.extend([best := true_norm()])
     method, futile = _METHODS[options.method](space, options.restart), 0

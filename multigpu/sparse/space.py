@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,7 +34,7 @@ class Space:
         self.vectors = backend.sparse.vectors(dtype)
         self.factors: Factors | None = None
         self.flops, self._reported = 0.0, 0.0
-        self._block, self._halo, self._height = block, halo, len(block.rows)
+        self._block, self._halo, self._ghosts, self._height = block, halo, ghosts, len(block.rows)
         counts = [self._height if peer == group.rank else n for peer, n in enumerate(ghosts)]
         ends = np.cumsum(counts).tolist()
         self._places = {p: slice(ends[p] - n, ends[p]) for p, n in enumerate(ghosts) if n}
@@ -75,6 +76,20 @@ class Space:
     def dot(self, x: Array, y: Array) -> Ratio:
         """x^H y"""
         return self.combine((ONE, y), out=None, dots=[x])[0]
+
+    def residual(self, x: Array, b: Array, *, out: Array) -> float:
+        """out = b - A x, and its norm. In single precision, rounding could hide all of it."""
+        self.vectors.resume()
+        if (wide := np.result_type(self.dtype, np.float64)) != self.dtype:
+            space = Space(self.backend, self.group, self._block, self._halo, self._ghosts, wide)
+            precise, r = space.vector(), space.vector()
+            precise[:] = x
+            norm = space.residual(precise, b.astype(wide), out=r)
+            out[:] = r
+            return norm
+        self.multiply(x, out=out)
+        (square,) = self.combine((-ONE, out), (ONE, b), out=out, dots=[out])
+        return math.sqrt(abs(square.over[0].item()))
 
     def conj(self, z: Ratio) -> Ratio:
         return Ratio(1, (z.over[0].conj(),)) if self.dtype.kind == "c" else z

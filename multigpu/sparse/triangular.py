@@ -13,7 +13,7 @@ from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import SingularMatrixError
 from multigpu.runtime.operands import check_choice, common_dtype
 from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Handle, Plan
+from multigpu.runtime.plan import Plan
 from multigpu.runtime.site import Where
 from multigpu.runtime.telemetry import Work, flops_in
 from multigpu.sparse import algebra, csr, moving
@@ -21,9 +21,8 @@ from multigpu.sparse.array import square
 from multigpu.sparse.block import Block, Box
 from multigpu.sparse.labels import label_rows
 from multigpu.sparse.placing import placed, site_for
-from multigpu.sparse.prepared import Prepared, Triangle, check_solution
+from multigpu.sparse.prepared import Made, Prepared, Triangle, check_solution
 from multigpu.sparse.shapes import sides
-from multigpu.sparse.spread import Spread
 
 
 @dataclass
@@ -74,7 +73,7 @@ class TriangularSolver(Prepared):
 
         site.run("TriangularSolver", build)
 
-    def _prepare(self, plan: Plan, site: Where, trans: Trans) -> tuple[Spread, list[Handle]]:
+    def _prepare(self, plan: Plan, site: Where, trans: Trans) -> Made:
         key = site.backend or site, trans
         if key not in self._made:
             a = placed(plan, site, self._matrix)

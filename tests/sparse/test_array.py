@@ -1,5 +1,6 @@
 import gc
 import pickle
+import tracemalloc
 
 import dask
 import dask.array as da
@@ -64,6 +65,12 @@ def test_blocks_of_any_shape(lazy, shape, blocksize):
     assert is_close(a @ x, m @ x)
     assert a.T.blocksize == blocksize[::-1]
     assert is_same(a.T, expected.T)
+
+
+def test_integer_duplicates_do_not_wrap_round(no_cluster):
+    m = scipy.sparse.coo_array((np.ones(300, np.uint8), (np.zeros(300, int),) * 2))
+    assert mg.sparse.asarray(m).to_scipy()[0, 0] == 300
+    assert (m.dtype, m.nnz) == (np.uint8, 300)
 
 
 def test_changing_the_storage(lazy):
@@ -131,9 +138,19 @@ def test_matrices_without_entries(lazy, shape):
     assert on_host(a.T).shape == shape[::-1]
 
 
-def test_memory_is_linear_in_the_entries(lazy):
-    small, large = (mg.sparse.asarray(poisson(side)) for side in (30, 95))
-    assert 12 < large.nbytes / large.nnz <= 1.02 * small.nbytes / small.nnz < 14
+def test_memory_is_linear_in_the_entries(no_cluster):
+    def peak_per_entry(side):
+        m = poisson(side)
+        tracemalloc.start()
+        a = mg.sparse.asarray(m)
+        mg.sparse.ic0(a.T + a), mg.sparse.TriangularSolver(a)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert 12 < a.nbytes / a.nnz < 13
+        return peak / a.nnz
+
+    _, small, large = map(peak_per_entry, (20, 60, 190))
+    assert large < 1.05 * small
 
 
 def test_a_product_moves_only_the_halo(team):
@@ -187,6 +204,8 @@ def test_what_it_cannot_do_says_what_to_do(no_cluster):
     a = mg.sparse.asarray(np.eye(2) * 1j)
     for use, error, message in (
         (lambda: a * a, TypeError, "use @"),
+        (lambda: np.dot(np.ones(2), a), TypeError, "no implementation"),
+        (lambda: scipy.sparse.coo_array([1, 2]) @ a, ValueError, "must be a row"),
         (lambda: a / 0, ZeroDivisionError, "zero"),
         (lambda: a.astype(float), TypeError, "cannot become"),
         (lambda: pickle.dumps(a), TypeError, "to_scipy"),

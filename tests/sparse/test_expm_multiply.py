@@ -41,6 +41,13 @@ def test_a_nilpotent_matrix_gives_pascals_triangle(place):
     assert x[-1] == pytest.approx([1, 8, 28, 56, 70, 56, 28, 8, 1], rel=1e-14)
 
 
+def test_a_factor_beyond_the_range_with_a_result_within_it(here):
+    for rate, size in ((np.float32(-110), 1e30), (np.float64(720), 1e-300)):
+        m = scipy.sparse.csr_array([[rate]])
+        x = mg.to_numpy(mg.sparse.expm_multiply(given(here, m), np.array([size], m.dtype)))
+        assert x[0] == pytest.approx(np.exp(float(rate) + np.log(size)), rel=1e-5, abs=0)
+
+
 def test_nothing_to_do(place):
     b = random(4)
     assert is_close(mg.sparse.expm_multiply(given(place, poisson(2)), b, t=0), b, 0)

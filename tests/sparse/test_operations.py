@@ -46,6 +46,7 @@ def test_scalars_and_other_kinds_of_operand(lazy):
     assert is_same(other - a, other - m)
     assert is_same(other @ a, other @ m)
     assert (a - m).nnz == 0
+    assert is_same(sum([a, a]), 2 * m)
     assert is_close(dense + a, dense + m.toarray())
     assert is_close(a - lazy.put(dense), m.toarray() - dense)
 

@@ -114,3 +114,8 @@ def test_one_made_from_another_matrix_or_elsewhere_serves(lazy):
 def test_bad_options(kind, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         getattr(mg.sparse, kind)(dominant(4), **options)
+
+
+def test_it_is_the_same_operator_wherever_it_is_applied(lazy):
+    preconditioner, r = mg.sparse.ilu0(dominant(30)), random(30)
+    assert is_close(preconditioner.solve(lazy.put(r)), preconditioner.solve(r))

@@ -24,7 +24,7 @@ def test_each_method_reaches_the_true_residual(place, dtype, method):
     for s in (plain, helped):
         assert (s.x.dtype, s.residuals.shape, s.residuals[0]) == (dtype, (s.iterations + 1,), 1)
         assert s.residuals[-1] <= rtol
-        assert residual(m, s.x, b) == pytest.approx(s.residuals[-1], abs=2 * eps(dtype))
+        assert residual(m, s.x, b) == pytest.approx(s.residuals[-1], abs=2 * eps(float))
     assert helped.iterations < plain.iterations
 
 
@@ -142,6 +142,8 @@ def test_on_fewer_workers_than_the_matrix_has_blocks(team):
         s = mg.sparse.solve(a, b, preconditioner=preconditioner)
         assert is_close(a @ b, m @ b)
         assert len(mg.sparse.asarray(a).chunks[0]) == 1
+        doubled = 2 * a
+    assert residual(2 * m, mg.sparse.solve(doubled, b).x, b) <= 1e-8
     assert s.x.npartitions == 1
     assert residual(m, s.x, b) <= 1e-8
 
@@ -161,3 +163,11 @@ def test_on_fewer_workers_than_the_matrix_has_blocks(team):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         mg.sparse.solve(poisson(2), np.ones(4), **options)
+
+
+def test_rounding_in_single_precision_does_not_hide_the_residual(here):
+    m, b = (poisson(39, 1) * 1.1).astype(np.float32), np.ones(39, np.float32)
+    with pytest.raises(mg.ConvergenceError, match="float32 allows no less") as caught:
+        mg.sparse.solve(given(here, m), b, rtol=1e-6)
+    s = caught.value.result
+    assert s.residuals[-1] == pytest.approx(residual(m, s.x, b), rel=1e-6)

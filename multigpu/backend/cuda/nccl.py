@@ -37,7 +37,7 @@ class Communicator:
     def __init__(self, device: int, name: Any, rank: int, size: int) -> None:
         self.name, self._device, self._nccl = name, device, _library()
         self.place = rank, size
-        self._lock, self.aborted = threading.Lock(), False
+        self._lock, self.aborted = threading.RLock(), False
         with self._calling(), cupy.cuda.Device(device):
             self._ranks = self._nccl.NcclCommunicator(size, name, rank)
 
@@ -72,9 +72,12 @@ class Communicator:
 
     def check(self) -> None:
         """Raise if NCCL has met an error. Safe on any thread."""
-        if not self._lock.locked():
-            with self._calling():
-                self._ranks.check_async_error()
+        if self._lock.acquire(blocking=False):  # its holder may be waiting for a dead peer
+            try:
+                with self._calling():
+                    self._ranks.check_async_error()
+            finally:
+                self._lock.release()
 
     def abort(self) -> None:
         """End its kernels, and with them any wait for them. Safe on any thread."""
