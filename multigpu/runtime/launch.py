@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
+from distributed.deploy import Cluster as BaseCluster
 
 from multigpu.backend.cuda.driver import visible_gpus
 from multigpu.runtime.cluster import (
@@ -137,9 +138,24 @@ def _check_ucx(gpus: int) -> None:
     )
 
 
+class _Patient:
+    """Leaves dead workers to their nannies.
+
+    Dask closes a nanny for good if its worker is absent 15 s after a death, which is so if it is
+    slow to restart, or has just died again.
+    """
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        BaseCluster._update_worker_status(self, op, msg)
+
+
+class _CpuCluster(_Patient, LocalCluster):
+    pass
+
+
 def _cpu_cluster(workers: int, settings: dict[str, Any]) -> tuple[Any, BackendPlugin]:
     threads = max(1, CPU_COUNT // (workers * settings["threads_per_worker"]))
-    return LocalCluster(n_workers=workers, **settings), BackendPlugin(blas_threads=threads)
+    return _CpuCluster(n_workers=workers, **settings), BackendPlugin(blas_threads=threads)
 
 
 def _gpu_cluster(
@@ -147,7 +163,7 @@ def _gpu_cluster(
 ) -> tuple[Any, BackendPlugin]:
     from dask_cuda import LocalCUDACluster
 
-    class SharingCluster(LocalCUDACluster):
+    class SharingCluster(_Patient, LocalCUDACluster):
         """Deals the GPUs to any number of workers, where Dask-CUDA stops at one each."""
 
         def new_worker_spec(self) -> dict[int, Any]:

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import pytest
 
 import multigpu as mg
@@ -15,7 +16,10 @@ from tests.support import eventually, solves, stored_keys
 
 
 def test_a_short_campaign_of_kills(backend):
-    with mg.start(2, backend=backend, stall_timeout=faults.STALL_SECONDS) as cluster:
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1 ms"}),  # they still restart
+        mg.start(2, backend=backend, stall_timeout=faults.STALL_SECONDS) as cluster,
+    ):
         outcomes = dict(faults.campaign(cluster, 4, 0, ["LDL", "tridiagonal", "gmres", "save"]))
         assert set(outcomes.values()) <= {faults.RIGHT, faults.LOST_AFTERWARDS}, outcomes
         assert eventually(lambda: not stored_keys(cluster))
