@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import multigpu as mg
 from tests.batched.bands import solver, systems
+from tests.sparse.matrices import dominant, is_close
 from tests.support import definite, eps, random, relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("dtype", ["float64", "complex64"])]
@@ -74,3 +76,16 @@ def test_copies_and_swaps(put, dtype):
     assert relative_error(f.solve(a.T, trans="T"), np.eye(70)) < 100 * eps(dtype)
     stack = np.stack([a[:5, -5:]] * 3)
     assert np.array_equal(mg.lu(put(stack))[0], mg.lu(stack)[0])
+
+
+def test_sparse(put, dtype):
+    from cupyx.scipy.sparse import csr_matrix
+
+    m, b = dominant(1110, dtype), random(1110, dtype)
+    m = (m - scipy.sparse.tril(m, -200) - scipy.sparse.triu(m, 50)).tocsr()  # short rows
+    a = csr_matrix(scipy.sparse.csr_matrix(m))
+    ours, twin = (mg.sparse.solve(x, b, method="bicgstab", rtol=1e-4) for x in (a, m))
+    assert np.allclose(ours.residuals[:3], twin.residuals[:3], rtol=1e-3)
+    assert is_close(mg.sparse.asarray(a, blocksize=(2, 3)) @ b, m @ b)
+    assert np.array_equal(mg.sparse.color(a), mg.sparse.color(m))
+    assert np.array_equal(*(mg.sparse.TriangularSolver(x, lower=False).levels for x in (a, m)))
