@@ -19,7 +19,7 @@ _WORD = re.compile(r"(?![deij])[^\W\d_]|[deij]{2}")
 _SEPARATING_COMMA = re.compile(r"(?<![0-9]),|,(?![0-9])|[.,][^\s,.]*,|,[^\s,.]*\.")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}(?:\1[0-9]{3})*(?:[.,][0-9]+)?")
 _GAP = re.compile(r"[^ \t][ \t]+[^ \t]")
-_PADDED_FRACTION = re.compile(r",0[0-9]")
+_PADDED_FRACTION = re.compile(r",0[0-9]|,[0-9]+[ed][+-][0-9]")
 ADVICE = "remove marks of thousands, and pass decimal=',' or decimal='.' (or --decimal)"
 
 
@@ -44,6 +44,8 @@ def _joined(line: str) -> str:
 
 def _delimiter(path: Path, lines: list[Line], decimal: str | None) -> str:
     """Judged by the lines of numbers, since a title may hold anything."""
+    if lines and lines[0][1].strip() == "sep=;":  # as spreadsheets are told it
+        return ";"
     bare = [(n, _QUOTED.sub(_stand_in, _NOT_FINITE.sub("0", line))) for n, line in lines]
     bare = [(number, line) for number, line in bare if re.search("[0-9]", line)]
     sample = [(n, line) for n, line in bare if not _WORD.search(line)] or bare[-1:]

@@ -75,7 +75,16 @@ def read(path: Path, *, exact: bool = False) -> Any:
         located = re.match(r"Line (\d+): (.*)", str(error))
         at, cause = (int(located[1]) - 2, located[2]) if located else (0, str(error))
         raise error_at(path, body[min(at, len(body) - 1)][0], cause) from None
+    if np.isinf(matrix.data if sparse else matrix).any():
+        _check_range(path, body[1:])
     return matrix
+
+
+def _check_range(path: Path, entries: list[tuple[int, str]]) -> None:
+    for number, line in entries:
+        for word in line.split():
+            if "inf" not in word and np.isinf(float(word.replace("d", "e"))):
+                raise error_at(path, number, f"{word[:80]!r} is beyond the range of float64")
 
 
 def _exactly(

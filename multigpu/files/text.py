@@ -15,6 +15,10 @@ from multigpu.errors import FormatError
 UNSIGNED = r"(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[ed][+-]?[0-9]+)?|inf(?:inity)?|nan)"
 REAL = rf"[+-]?{UNSIGNED}"
 INTEGER = r"[+-]?[0-9]+"
+_COMPLEX = rf"(?:{REAL}(?:\+?-|\+)|[+-]?){UNSIGNED}[ij]"
+is_real = re.compile(REAL).fullmatch
+is_integer = re.compile(INTEGER).fullmatch
+is_complex = re.compile(rf"{_COMPLEX}|\({_COMPLEX}\)").fullmatch
 
 _WORKSPACE = 32
 """Reading text takes up to this many times its size."""

@@ -108,3 +108,9 @@ def test_text_that_unpacks_beyond_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("multigpu.files.text.most_text_bytes", lambda: 2**20)
     with pytest.raises(mg.FormatError, match="1,048,576 bytes"):
         read(tmp_path, gzip.compress(CLEAN.encode() + b" " * 2**22), "a.mtx.gz")
+
+
+def test_only_a_written_infinity_is_one(tmp_path):
+    (tmp_path / "a.mtx").write_text("%%MatrixMarket matrix array real general\n2 1\n-inf\n1e999\n")
+    with pytest.raises(mg.FormatError, match=r"line 4: .*range"):
+        mg.load(tmp_path / "a.mtx")

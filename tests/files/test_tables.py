@@ -37,6 +37,14 @@ def read(folder, data, name="a.csv", **options):
         "# 1,2,3\n% 4\n" + CLEAN + "# the end\n",
         '"150,0","-0,25",3\n"4","0,5", "6" \n',
         ",a,b,c\nfirst,150,-.25,3\nsecond,4,.5,6\n",
+        ",a,b,c,\n0,150,-.25,3,\n1,4,.5,6,\n",
+        ",,a,b,c\n,0,150,-.25,3\n,1,4,.5,6\n",
+        ",a,a,b\n,x,y,z\nrun,,,\n3,150,-.25,3\n7,4,.5,6\n",
+        ",Force,Force\ntime,x,y\n" + CLEAN,
+        '"V1" "V2" "V3"\n"3" 150 -0.25 3\n"7" 4 0.5 6\n',
+        "Matrix of size 2 x 3\n" + CLEAN.replace(",", " "),
+        "# Created by Octave 9\n# name: A\n# type: matrix\n" + CLEAN.replace(",", " "),
+        "#x,y,z\n#1,2,3\n" + CLEAN + "#end\n",
         ",,,\n,150,-.25,3,,\n,4,.5,6,,\n",
         CLEAN.replace("150.0", "+1.5D+02").replace("-", "\N{MINUS SIGN}"),
         GERMAN.replace("150,0", "1,5E+02"),
@@ -60,6 +68,20 @@ def test_complex_entries(tmp_path, data):
     assert read(tmp_path, data) == [[1 + 2j, -3.5j], [4, 100 - 0.1j]]
 
 
+@pytest.mark.parametrize(
+    "data", ['"x"\n"1" 1.5\n"2" 2.5', "sep=;\n1,5\n2,5", "Vector b (n = 2)\n1.5\n#7\n2.5"]
+)
+def test_one_column(tmp_path, data):
+    assert read(tmp_path, data) == [[1.5], [2.5]]
+
+
+@pytest.mark.parametrize(
+    "data", ['Title\n"1,0",2\n"3,0",4', '"Title"\n"1",2.0\n3,4', "Title\n\n1,2\n3,4"]
+)
+def test_a_title_costs_no_column(tmp_path, data):
+    assert read(tmp_path, data) == [[1, 2], [3, 4]]
+
+
 @pytest.mark.parametrize("columns", [1, 2, 4])
 def test_what_pandas_writes(tmp_path, columns):
     x = random((3, columns))
@@ -75,6 +97,9 @@ def test_what_pandas_writes(tmp_path, columns):
         ("a.txt", "1,5\n2,25", [[1, 5], [2, 25]], [[1.5], [2.25]]),
         ("a.tsv", "1,500.5", [[1, 500.5]], None),
         ("a.csv", "1,5\n2,05", [[1, 5], [2, 5]], [[1.5], [2.05]]),
+        ("a.csv", "Load\n1,5\n2,25", [[1, 5], [2, 25]], [[1.5], [2.25]]),
+        ("a.csv", "a,b\n1,5,2,25", [[1, 5, 2, 25]], None),
+        ("a.csv", "1,5E+02", [[1, 500]], [[150]]),
         ("a.csv", "1,5\n2", None, [[1.5], [2]]),
         ("a.csv", "1,234;5", None, [[1.234, 5]]),
         ("a.csv", "1.234;5", [[1.234, 5]], None),
@@ -114,7 +139,20 @@ def test_what_has_two_readings_needs_its_decimal_mark(
         (CLEAN + "#DIV/0!,1,2\n", "line 3: cell 1"),
         (CLEAN + "#N/A,1,2\n", "line 3: cell 1"),
         (CLEAN + "a,b,c\n" + CLEAN, "line 3: cell 1"),
-        ('"a" "b"\n"1" 5 6\n"2" 7 8\n', "line 2: .*row's number"),
+        *(
+            (f"1;2\n{fault};3\n4;5\n", "line 2: cell 1")
+            for fault in ("#¡DIV/0!", "#¿NOMBRE?", "#N/D", "#VALEUR !", "#HIÁNYZIK", "#####")
+        ),
+        *((f"1\n{fault}\n2\n", "line 2: cell 1") for fault in ("#N/D", "#YOK", "#####")),
+        *((f"{fault}\n1\n", "line 1: cell 1") for fault in ("Err:502", "-nan(ind)", "missing")),
+        ("a b\n1 5 6\n2 7 8\n", "line 2: .*row's number"),
+        ("a\tb\n3\t5\t6\n", "line 2: .*row's number"),
+        ("     a\n0  1.5\n1  3.0\n2  4.0\n", "line 2: .*row's number"),
+        (",Title\n5,2\n3,4\n", "line 1: .*may hold labels"),
+        (",,a,b\n0,0,1.5,2\n0,1,3,4\n", "line 1: .*may hold labels"),
+        (",0,1\n3,4,5\n6,7,8\n", "line 1: cell 1 is empty"),
+        ("# Created by Octave\n# type: diagonal matrix\n1\n1\n", "line 2: expected one full"),
+        ("# Created by Octave\n" + "# type: matrix\n1 2\n" * 2, "line 4: expected one full"),
         ('1,"2\n3,4\n', "line 1: its quotes"),
         ("1.234,5;2\n", "line 1: .*thousands"),
         ("1 234;2\n", "line 1: cell 1"),
