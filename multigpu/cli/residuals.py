@@ -81,7 +81,9 @@ def of_tridiagonal(
         for rows, coefficients, columns in terms:
             residual[..., rows] -= coefficients * x[..., columns]
             sums[..., rows] += xp.abs(coefficients)
-        scale = sums.max(axis=-1) * xp.abs(x).max(axis=-1) + xp.abs(b).max(axis=-1)
+        # A solution that has decayed to the edge of underflow has few digits, but is no failure.
+        size = xp.maximum(xp.abs(x).max(axis=-1), float(np.finfo(dtype).tiny / np.finfo(dtype).eps))
+        scale = sums.max(axis=-1) * size + xp.abs(b).max(axis=-1)
         errors = xp.abs(residual).max(axis=-1) / xp.where(scale == 0, 1, scale)
     finite = xp.isfinite(x).all(axis=-1)
     worst = float(xp.where(finite, errors, 0).max())

@@ -82,3 +82,9 @@ def test_errors_are_one_line_and_leave_nothing(command, tmp_path):
     assert sorted(tmp_path.iterdir()) == before
     status, _, err = command("tridiagonal 0 d.npy 0 d.npy -o x.npy --on-singular nan")
     assert status == 0 and "1 solution of 2" in err
+
+
+def test_a_system_that_has_decayed_to_nothing_does_not_fail_the_job(command):
+    np.save("b.npy", np.array([[5, 6, 5], [1e-44] * 3], np.float32))
+    assert command("tridiagonal 1 4 1 b.npy -o x.npy")[0] == 0
+    np.testing.assert_allclose(np.load("x.npy"), [[1] * 3, [0] * 3], 1e-6, 1e-43)
