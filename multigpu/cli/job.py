@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import sys
 import time
 from argparse import Namespace
@@ -29,10 +30,13 @@ Results = dict[str, Any]
 
 
 def _identity(given: object) -> str:
-    """Of a number, or of a file or folder. Any write changes a file's times, unlike its size."""
+    """Of a number, or of a file or folder. Any write changes a file's times, unlike its size.
+
+    Two files may have the same times, which some disks keep in whole seconds.
+    """
     if not isinstance(given, Path):
         return str(given)
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(given)))
     for file in sorted(given.rglob("*")) if metadata_of(given) else [given]:
         if file.is_file():
             status, name = file.stat(), file.relative_to(given).parts
@@ -40,6 +44,19 @@ def _identity(given: object) -> str:
                 ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
             )
     return digest.hexdigest()
+
+
+def _check_apart(given: Path, output: Path, *, resume: bool) -> None:
+    """An output replaces a link, and not what that points to."""
+    source, parent = (Path(os.path.realpath(path)) for path in (given, output.parent))
+    target = parent / output.name
+    if target in source.parents or source in target.parents:
+        raise ValueError(f"of {given} and {output}, one is inside the other; choose another output")
+    if resume and target in (source, Path(os.path.realpath(given.parent), given.name)):
+        raise ValueError(
+            f"{output} is also an input, so each run would go on from the last one's result; "
+            "choose another output, or leave out --resume"
+        )
 
 
 class _Nowhere:
@@ -63,6 +80,9 @@ class Job:
         )
         if arguments.resume and self._ending != formats.ZARR:
             raise ValueError("--resume needs an output whose name ends in .zarr")
+        for name in inputs:
+            if self.path and isinstance(given := getattr(arguments, name), Path):
+                _check_apart(given, self.path, resume=arguments.resume)
         self._description: dict[str, object] = {
             "the command": arguments.command,
             "multigpu's version": mg.__version__,

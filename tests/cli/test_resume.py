@@ -109,3 +109,29 @@ def test_only_the_same_job_is_resumed(command, terminated):
 def test_a_terminated_job_leaves_no_part_of_a_npy_file(terminated):
     terminated(LINE, "x.npy")
     assert os.listdir() == ["a.npy"]
+
+
+def test_another_file_with_the_same_times_is_another_input(command):
+    os.link("a.npy", "b.npy")
+    assert command(LINE, "x.zarr")[0] == 0
+    assert "the input A changed" in command(LINE.replace("a.npy", "b.npy"), "x.zarr --resume")[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("expm x.zarr -o x.zarr --resume", "also an input"),
+        ("expm link.zarr -o x.zarr --resume", "also an input"),
+        ("expm link.zarr -o link.zarr --resume", "also an input"),
+        ("expm x.zarr/a.npy -o x.zarr", "inside"),
+        ("expm link.zarr -o x.zarr/y.zarr", "inside"),
+    ],
+)
+def test_an_output_does_not_consume_its_input(command, line, message):
+    mg.save("x.zarr", np.load("a.npy"))
+    os.rename("a.npy", "x.zarr/a.npy")
+    os.symlink("x.zarr", "link.zarr")
+    before = contents("x.zarr")
+    status, _, err = command(line, "--overwrite")
+    assert (status, contents("x.zarr")) == (2, before)
+    assert message in err
