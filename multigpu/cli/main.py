@@ -16,7 +16,8 @@ from multigpu.cli.arguments import BAD_INPUT, parse
 
 FAILED, INTERRUPTED, TERMINATED = 1, 130, 143
 
-_FAILURES = np.linalg.LinAlgError, RuntimeError, MemoryError, ImportError, mg.CancelledError
+_FAILURES = np.linalg.LinAlgError, RuntimeError, MemoryError, ImportError
+_REFUSALS = ValueError, TypeError, OSError
 _DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
 
 
@@ -48,8 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         terminated = isinstance(stop, _Terminated)
         print(f"multigpu: {'terminated' if terminated else 'interrupted'}", file=sys.stderr)
         return TERMINATED if terminated else INTERRUPTED
-    except (*_FAILURES, ValueError, TypeError, OSError) as error:
-        print("multigpu:", *str(error).splitlines() or [type(error).__name__], file=sys.stderr)
+    except Exception as error:
+        refused = isinstance(error, _REFUSALS)
+        lines = str(error).splitlines()
+        if not (lines and (refused or isinstance(error, (*_FAILURES, mg.MultiGPUError)))):
+            lines.insert(0, type(error).__name__ + ":" * bool(lines))
+        print("multigpu:", *lines, file=sys.stderr)
         failed = isinstance(error, _FAILURES) or getattr(error, "errno", None) in _DISK_FAULTS
-        return FAILED if failed else BAD_INPUT
+        return BAD_INPUT if refused and not failed else FAILED
     return 0

@@ -30,7 +30,7 @@ class Progress(ExitStack):
             self._open()
         elif self._bar is not None:
             self._bar.update(done - self._bar.n)
-        elif self._wanted and now - self._shown >= LINE_SECONDS:
+        elif self._wanted and done > self.initial and now - self._shown >= LINE_SECONDS:
             self._shown, left = now, (now - self._started) * (total - done) / (done - self.initial)
             print(
                 f"{self._name}: {done} of {total} chunks, about {in_seconds(left)} left",

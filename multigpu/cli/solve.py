@@ -9,7 +9,7 @@ from argparse import Namespace
 
 import multigpu as mg
 from multigpu.backend.protocol import Array
-from multigpu.cli import inputs, iterative, residuals
+from multigpu.cli import inputs, iterative, reach, residuals
 from multigpu.cli.job import Job, Results, warn
 from multigpu.cli.workers import cluster_for
 from multigpu.dense.checks import check_matrix, check_sides
@@ -32,7 +32,9 @@ def run(arguments: Namespace) -> None:
     a = a if krylov else inputs.dense(a, arguments.a)
     with cluster_for(arguments) as cluster:
         if (results := job.begin(cluster, streams=False)) is None:
+            a, b = reach.readable(a, arguments.a, cluster), reach.readable(b, arguments.b, cluster)
             x, found = (iterative.solve if krylov else _solve)(a, b, arguments)
+            x = reach.writable(x, arguments.output, cluster)
             results = job.write(x, lambda notes: found)
 
     n, count = a.shape[0], 1 if b is None else math.prod(b.shape[1:])

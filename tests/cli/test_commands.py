@@ -1,8 +1,10 @@
 import json
+import os
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -124,3 +126,38 @@ def test_a_slip_in_the_flags_is_one_line(capsys):
         main(["expm", "a.npy", "-o", "x.npy", "--chunk-size", "big"])
     (line,) = capsys.readouterr().err.splitlines()
     assert "such as 64MiB" in line
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [(mg.MultiGPUError("no\nproof"), "no proof"), (KeyError("x"), "KeyError: 'x'")],
+)
+def test_any_failure_is_one_line(solve, monkeypatch, error, line):
+    monkeypatch.setattr(mg, "solve", Mock(side_effect=error))
+    assert solve("a.mtx") == (1, "", f"multigpu: {line}\n")
+
+
+def test_b_may_be_replaced_by_its_solution(solve):
+    np.save("b.npy", random(20))
+    assert solve("a.mtx b.npy -o b.npy --overwrite")[0] == 0
+    np.testing.assert_allclose(random((20, 20)) @ np.load("b.npy"), random(20), atol=1e-12)
+
+
+def test_workers_need_not_share_the_disk(solve, cluster, tmp_path):
+    def hide(folder):
+        def hidden(real, path, *arguments, **options):
+            return real(str(path).replace(folder, f"{folder}/absent"), *arguments, **options)
+
+        os.open, os.access = partial(hidden, os.open), partial(hidden, os.access)
+
+    def show():
+        os.open, os.access = os.open.args[0], os.access.args[0]
+
+    np.save("a.npy", random((5, 5)))
+    cluster.client.run(hide, str(tmp_path.resolve()))
+    try:
+        status, _, err = solve("a.npy -o x.npy")
+    finally:
+        cluster.client.run(show)
+    assert (status, err.count("passes through")) == (0, 2)
+    np.testing.assert_allclose(np.load("x.npy"), np.ones(5), 1e-12)
