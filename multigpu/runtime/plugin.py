@@ -59,7 +59,8 @@ class BackendPlugin(WorkerPlugin):
             # Jupyter and terminals interrupt a whole process group. Stopping is the nanny's job.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._transfers, self._identity = Transfers(worker), self.identity()
-        worker.metrics[METRIC] = self._vitals
+        # A new dict, since a heartbeat may be in the middle of the old one.
+        worker.metrics = {**worker.metrics, METRIC: self._vitals}
         self._chores = PeriodicCallback(self._tidy, _TIDY_MILLISECONDS)
         self._chores.start()
         logging.getLogger("distributed.worker").addFilter(self._is_news)
@@ -67,7 +68,7 @@ class BackendPlugin(WorkerPlugin):
     def teardown(self, worker: Worker) -> None:
         logging.getLogger("distributed.worker").removeFilter(self._is_news)
         self._chores.stop()
-        worker.metrics.pop(METRIC, None)
+        worker.metrics = {name: f for name, f in worker.metrics.items() if name != METRIC}
         nccl_group.disconnect()
         self.backend.close()
 

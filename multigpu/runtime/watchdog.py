@@ -126,6 +126,8 @@ def _lost_data(detail: object) -> WorkerLostError:
 def _as_ours(error: BaseException) -> BaseException:
     if isinstance(error, KilledWorker):
         return WorkerLostError(f"workers keep dying; see their logs, or use more memory ({error})")
+    if type(error) is RuntimeError and str(error) == "Worker holding Actor was lost":
+        return _lost_data("an earlier step failed")  # as Dask words it for any stored result
     # Raising the future's own exception would tie the caller's arrays into a cycle with it.
     with suppress(Exception):
         return copy.copy(error).with_traceback(error.__traceback__)

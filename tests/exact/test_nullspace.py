@@ -84,7 +84,7 @@ def test_digits_that_overflow_machine_integers_give_one_answer_everywhere(place)
 
 @pytest.mark.parametrize(("name", "nullity"), [("e_coli_core", 27), ("n3c4-b4", 10)])
 def test_public_networks(place, public_matrix, name, nullity):
-    _, whole = check_at(place, scipy.io.mmread(public_matrix(name)).toarray())
+    _, whole = check_at(place, scipy.io.mmread(public_matrix(name), spmatrix=False).toarray())
     assert (whole.shape[1], index(whole)) == (nullity, 1)
 
 
