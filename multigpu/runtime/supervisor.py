@@ -34,6 +34,19 @@ class Supervisor(SchedulerPlugin):
             self.finished += 1
         elif finish == "no-worker":
             self._scheduler.loop.add_callback(self._settle, key)
+        elif finish == "waiting" and self._blame(key):
+            self._scheduler.loop.add_callback(self._pass_on_failure, key)
+
+    def _blame(self, key: object) -> Any:
+        task = self._scheduler.tasks.get(key)
+        inputs = task.dependencies if task and task.state == "waiting" else ()
+        return next((other.exception_blame for other in inputs if other.state == "erred"), None)
+
+    def _pass_on_failure(self, key: object) -> None:
+        """Dask also lets a lost result wait for ever for an input that had failed before."""
+        if blame := self._blame(key):
+            self._scheduler.tasks[key].exception_blame = blame
+            self._scheduler.transitions({key: "erred"}, f"multigpu-input-failed-{time.time()}")
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         for task in list(scheduler.unrunnable):  # those that were waiting for it to unpause

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -78,6 +79,24 @@ def test_what_died_with_its_worker_raises(two):
         with pytest.raises(mg.WorkerLostError):
             use()
     assert solves()
+
+
+def test_a_result_that_is_lost_after_its_input_has_failed_fails_too(no_cluster):
+    with mg.start(2, backend="cpu") as cluster:
+        pids = cluster.client.run(os.getpid)
+        first, second = pids
+        with dask.annotate(multigpu="fixed"):
+            source = cluster.client.submit(abs, -1, workers=[first])
+        sent = cluster.client.submit(float, source, workers=[first], allow_other_workers=True)
+        result = cluster.client.submit(abs, sent, workers=[second], allow_other_workers=True)
+        del sent
+        assert result.result() == 1
+        assert eventually(lambda: sum(map(len, cluster.client.has_what().values())) == 2)
+        os.kill(pids[first], signal.SIGKILL)
+        assert eventually(lambda: source.status == "error")
+        os.kill(pids[second], signal.SIGKILL)
+        assert eventually(lambda: result.status == source.status == "error")
+        assert isinstance(result.exception(), mg.WorkerLostError)
 
 
 def test_a_frozen_worker_raises_rather_than_hangs(two, tmp_path):
