@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     eliminate_panel(Word* matrices, Index rows, Index columns, Index first, const Word* primes,
                     Word* determinants, int* orders, int* taken) {
   __shared__ int found;
-  __shared__ Word pivot_row[TILE];
+  alignas(16) __shared__ Word pivot_row[TILE];  // or its wide loads would take in `found`
   Word determinant = determinants[blockIdx.x];
   if (!determinant) return;
   const Field field(primes[blockIdx.x]);
