@@ -4,15 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import multigpu as mg
 from benchmarks import tables
 
 ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 EXAMPLES = [
     pytest.param(code, id=page.name)
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)
 ]
 
@@ -21,6 +23,18 @@ EXAMPLES = [
 def test_examples_in_the_manual_run(no_cluster, tmp_path, code):
     (tmp_path / "example.py").write_text(code)
     assert subprocess.run([sys.executable, tmp_path / "example.py"], check=False).returncode == 0
+
+
+def test_the_commands_in_the_manual_run(no_cluster, tmp_path):
+    """Those on real file names; the others are synopses."""
+    lines = {
+        x for page in PAGES for x in re.findall(r"^multigpu .*rates.npy .*", page.read_text(), re.M)
+    }
+    assert lines
+    np.save(tmp_path / "rates.npy", np.zeros((5, 2, 2)))
+    for line in lines:
+        subprocess.run([sys.executable, "-m", *line.split()], cwd=tmp_path, check=True)
+    assert (mg.to_numpy(mg.load(tmp_path / "steps.zarr")) == np.eye(2)).all()
 
 
 PUBLIC = {

@@ -24,6 +24,7 @@ from multigpu.files.chunking import PIECE_BYTES, Shape, grown, in_threads, tiles
 from multigpu.files.on_disk import Stamp, check_header, not_shared
 from multigpu.files.strided import Strided
 from multigpu.runtime.regions import Region, shape_of
+from multigpu.runtime.warning import warn
 
 _LONGEST_HEADER = 2**14
 
@@ -48,8 +49,10 @@ class Header(NamedTuple):
         return Strided(descriptor, self.offset, self.shape), region, x
 
 
-def read_header(path: Path, file: IO[bytes], size: int, *, numbers: bool = True) -> Header:
-    """Of a file of `size` bytes, which must be what the header calls for."""
+def read_header(
+    path: Path, file: IO[bytes], size: int, *, numbers: bool = True, more_may_follow: bool = False
+) -> Header:
+    """Of a file of `size` bytes, which is checked against what the header calls for."""
     start = io.BytesIO(file.read(_LONGEST_HEADER))
     try:
         if (version := np.lib.format.read_magic(start)) not in ((1, 0), (2, 0), (3, 0)):
@@ -63,10 +66,10 @@ def read_header(path: Path, file: IO[bytes], size: int, *, numbers: bool = True)
     if numbers:
         check_header(path, shape, dtype)
     if (promised := math.prod(shape) * dtype.itemsize) != (found := size - start.tell()):
-        cause = "it is truncated" if found < promised else "save one array in each file"
-        raise FormatError(
-            f"{path}: shape {shape} calls for {promised:,} bytes, but {found:,} follow; {cause}"
-        )
+        sizes = f"{path}: shape {shape} calls for {promised:,} bytes, but {found:,} follow"
+        if found < promised or not more_may_follow:
+            raise FormatError(f"{sizes}; it is {'truncated' if found < promised else 'damaged'}")
+        warn(f"{sizes}, and the rest is not read; save one array in each file")
     return Header(tuple(map(int, shape)), column_major, dtype, start.tell())
 
 
@@ -74,7 +77,7 @@ class NpyFile:
     def __init__(self, path: Path) -> None:
         self._stamp = Stamp.of(path.resolve())
         with path.open("rb") as file:
-            self._header = header = read_header(path, file, self._stamp.size)
+            self._header = header = read_header(path, file, self._stamp.size, more_may_follow=True)
         self.shape, self.column_major = header.shape, header.column_major
         self.dtype, self.unit = header.dtype.newbyteorder("="), (1,) * len(header.shape)
 

@@ -39,7 +39,6 @@ def claiming(shape, descr="<f8"):
         (claiming((2,), "|O") + bytes(16), "unpickled"),
         (claiming((2,), "<U2") + bytes(16), "not numbers"),
         (claiming((9, 9)) + bytes(640), "648 bytes, but 640 follow; it is truncated"),
-        (claiming((1,)) + bytes(16), "one array in each file"),
         (claiming((10**9, 10**9)), "64 TiB"),
         (claiming((0, 10**18)), "64 TiB"),
         (claiming((-1, -1)) + bytes(8), "claims shape"),
@@ -56,3 +55,11 @@ def test_a_large_stack_is_cut_between_its_matrices(no_cluster, tmp_path):
         path = tmp_path / f"{order}.npy"
         np.lib.format.open_memmap(path, "w+", float, (10**6, 9, 9), order)
         assert mg.load(path).chunksize == (2**17, 9, 9)
+
+
+def test_of_two_arrays_in_one_file_the_first_is_read_with_a_warning(no_cluster, tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.save(file, np.eye(2))
+        np.save(file, np.ones(3))
+    with pytest.warns(UserWarning, match="the rest is not read"):
+        assert (mg.to_numpy(mg.load(tmp_path / "a.npy")) == np.eye(2)).all()

@@ -179,6 +179,16 @@ def test_what_was_on_a_closed_cluster_raises(no_cluster):
 
 
 def test_importing_is_light():
-    heavy = "cupy", "nvmath", "dask_cuda", "numba", "ipywidgets", "matplotlib", "bokeh"
+    heavy = (
+        "cupy",
+        "nvmath",
+        "dask_cuda",
+        "numba",
+        "flint",
+        "zarr",
+        "ipywidgets",
+        "matplotlib",
+        "bokeh",
+    )
     code = f"import multigpu, sys; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
