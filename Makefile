@@ -7,6 +7,8 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 	awk '$$1 >= 13 {print 13} $$1 == 12 {print 12} {exit}')
 EXTRAS := test$(if $(CUDA),$(shell echo ,)cuda$(CUDA))
 INSTALLED := $(VENV)/installed-cuda$(CUDA)
+# Tests on a GPU run one at a time, since some need most of its memory.
+JOBS ?= $(if $(CUDA),0,2)
 
 .PHONY: demo notebook test lint
 demo: $(INSTALLED)
@@ -18,7 +20,7 @@ notebook: $(INSTALLED)
 	$(VENV)/bin/jupyter lab --ip=127.0.0.1 notebooks/1-tour.ipynb
 
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --numprocesses=$(JOBS)
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .
