@@ -54,7 +54,7 @@ def solvers() -> Iterator[dict]:
 
     m = poisson(200, 3)
     b = side_for(m)
-    error, runs = partial(residual, m, b), {"cg": 500, "gmres": 120}
+    error, runs = partial(residual, m, b), {"cg": 500, "gmres": 300}
     operands = csr_matrix(scipy.sparse.csr_matrix(m)), cupy.asarray(b)
     peers = {
         "cg": partial(first, theirs.cg, *operands, maxiter=runs["cg"]),

@@ -10,6 +10,9 @@ from multigpu.backend.select import to_host
 from multigpu.sparse.history import History
 from multigpu.sparse.space import ONE, Space
 
+_TOLERATED_LOSS = 1e-5
+"""Of the basis's orthogonality. It can slow the method, but never falsify its result."""
+
 
 class Gmres:
     def __init__(self, space: Space, restart: int) -> None:
@@ -17,6 +20,7 @@ class Gmres:
         self._basis = space.backend.empty(len(self._v), restart + 1, space.dtype)
         self._hessenberg = space.backend.xp.zeros((restart, restart + 1), space.dtype)
         """Transposed, so that each step's entries are contiguous."""
+        self._passes = 2
 
     def improve(self, x: Array, r: Array, history: History) -> None:
         space, basis, xp = self._space, self._basis, self._space.backend.xp
@@ -30,10 +34,24 @@ class Gmres:
                 if problem.finished:
                     break
         if problem.columns:
+            self._passes = (
+                2 if problem.finished or self._loss(len(problem.columns)) > _TOLERATED_LOSS else 1
+            )
             # x += M^-1 V y
             y = xp.asarray(problem.solution()[:, None], space.dtype)
             space.backend.multiply(basis[:, : len(y)], y, out=r[:, None])
             space.combine((ONE, x), (ONE, space.precondition(r, out=self._z)), out=x)
+
+    def _loss(self, steps: int) -> float:
+        """The orthogonality that one pass would have lost in this cycle, and may in the next.
+
+        It is epsilon times the squared condition of [r, A V], which is that of [e_1, H].
+        """
+        rows = np.vstack([np.eye(1, steps + 1), to_host(self._hessenberg[:steps, : steps + 1])])
+        condition = np.linalg.cond(rows / abs(rows).max(axis=1, keepdims=True))
+        # Every rank must make the same choice, however its LAPACK rounds.
+        (condition,) = self._space.largest(self._space.backend.xp.full(1, condition))
+        return np.finfo(self._space.dtype).eps * condition**2
 
     def _normalize(self, w: Array, j: int) -> Array:
         norm = np.sqrt(self._space.dot(w, w).over[0].real).astype(self._space.dtype)
@@ -42,18 +60,18 @@ class Gmres:
         return norm.real
 
     def _arnoldi(self, j: int) -> None:
-        """Classical Gram-Schmidt, twice: as stable as the modified one, in three reductions."""
+        """Classical Gram-Schmidt, which needs few reductions, and done twice is stable."""
         space, backend, h = self._space, self._space.backend, self._hessenberg[j]
         earlier, w = self._basis[:, : j + 1], self._basis[:, j + 1 : j + 2]
         space.multiply(space.precondition(self._v, out=self._z), out=w[:, 0])
         h.fill(0)
-        for _ in range(2):
+        for _ in range(self._passes):
             parts = backend.xp.empty((j + 1, 1), space.dtype)
             backend.multiply(earlier, w, out=parts, trans_a="C")
             backend.gemm(earlier, space.group.reduce(parts), out=w)
             h[: j + 1] += parts[:, 0]
         h[j + 1 : j + 2] = self._normalize(w[:, 0], j + 1)
-        space.flops += 8 * earlier.size
+        space.flops += 4 * self._passes * earlier.size
 
 
 class _LeastSquares:

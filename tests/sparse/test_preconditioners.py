@@ -30,7 +30,7 @@ def stored(m):
 @pytest.mark.parametrize("kind", ["ilu0", "ic0"])
 @pytest.mark.parametrize("blocksize", [None, (2, 3)])
 def test_each_workers_block_is_factored_without_fill(place, dtype, kind, blocksize):
-    m = dominant(36, dtype, hermitian=kind == "ic0")
+    m = dominant(72, dtype, hermitian=kind == "ic0")
     a = given(place, m, blocksize)
     own = block_diagonal(a, m.tobsr(blocksize) if blocksize and place.name != "cupy" else m)
     pattern = stored(own)

@@ -7,6 +7,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import multigpu as mg
+from multigpu.sparse import gmres
 from tests.sparse.matrices import dominant, given, is_close, poisson, read, residual
 from tests.support import eps, random
 
@@ -107,6 +108,22 @@ def test_a_system_without_a_solution_raises(place, method):
     assert not caught.value.result.residuals[-1] < 6**-0.5 - 1e-9
     if place.name == "numpy":
         assert pickle.loads(pickle.dumps(caught.value)).result.iterations > 0
+
+
+def test_gmres_saves_the_second_pass_only_where_it_changes_nothing(here, monkeypatch):
+    passes, arnoldi = [], gmres.Gmres._arnoldi
+    monkeypatch.setattr(
+        gmres.Gmres, "_arnoldi", lambda self, j: passes.append(self._passes) or arnoldi(self, j)
+    )
+    graded = scipy.sparse.diags_array(np.geomspace(1, 1e-12, 40)).tocsr()
+    for m, restart, expected in ((poisson(30), 10, {1, 2}), (graded, 30, {2})):
+        passes.clear()
+        b = random(m.shape[0])
+        with pytest.raises(mg.ConvergenceError) as caught:
+            mg.sparse.solve(given(here, m), b, method="gmres", restart=restart, maxiter=2 * restart)
+        x, _ = scipy.sparse.linalg.gmres(m, b, restart=restart, maxiter=2)
+        assert set(passes) == expected
+        assert caught.value.result.residuals[-1] == pytest.approx(residual(m, x, b), rel=1e-3)
 
 
 def test_long_rows(place):
