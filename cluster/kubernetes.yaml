@@ -20,7 +20,7 @@ spec:
       # A secret's file belongs to root, so it is copied to one that only its user can read.
       initContainers: &copy-key
         - name: key
-          image: &image multigpu:0.1.0 # yours
+          image: &image multigpu:0.2.0 # yours
           command: [install, -m, "600", /secret/cluster.pem, /key/cluster.pem]
           securityContext: &unprivileged
             allowPrivilegeEscalation: false

@@ -39,7 +39,7 @@ from multigpu.runtime.cluster import Cluster
 from multigpu.runtime.connecting import connect
 from multigpu.runtime.launch import start
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LDL",

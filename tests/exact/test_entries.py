@@ -116,20 +116,15 @@ def test_sparse_input_on_a_gpu(no_cluster, monkeypatch, form):
     assert vectors(getattr(cupyx.scipy.sparse, f"{form}_matrix")(on_host)) == canonical(a)
 
 
-class Densifiable:
-    def __init__(self, shape, dense=None):
-        self.shape, self.todense = shape, lambda: dense
-
-
 def test_a_sparse_array_whose_dense_form_is_on_the_workers(lazy):
     a = digits(3, 5)
-    assert vectors(Densifiable(a.shape, lazy.put(a.astype(float)))) == canonical(a)
+    assert vectors(mg.sparse.asarray(lazy.put(a))) == canonical(a)
 
 
 @pytest.mark.parametrize(
     ("a", "message"),
     [
-        (Densifiable((1, 4097)), "4,096 columns"),
+        (np.ones((1, 4097)), "4,096 columns"),
         (scipy.sparse.coo_array((10**9, 4000)), "16,777,216 entries"),
         (da.ones((10**6, 100)), "16,777,216 entries"),
         ([[2**2**18 * 3, 1]], "limit is 262,144"),
