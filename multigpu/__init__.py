@@ -1,6 +1,6 @@
 """Linear algebra across GPUs, from a notebook or a batch job.
 
-The names in `__all__` are the whole public interface; subpackages but `sparse` are internal.
+The names in `__all__` are the whole public interface; all subpackages but `sparse` are internal.
 """
 
 from multigpu import sparse

@@ -104,6 +104,13 @@ def backend(request):
 
 
 @pytest.fixture
+def two(backend):
+    """Workers of the test's own, for it to harm."""
+    with mg.start(2, backend=backend, stall_timeout=30) as cluster:
+        yield cluster
+
+
+@pytest.fixture
 def no_cluster():
     close_cluster()
 

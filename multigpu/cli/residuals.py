@@ -6,14 +6,13 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.dense.combination import Term, combine
-from multigpu.dense.measures import Mirror, measure, read
+from multigpu.dense.measures import measure, read
+from multigpu.dense.mixed import MIRRORS
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.files.blocks import Notes
 from multigpu.runtime.operands import common_dtype
 from multigpu.runtime.regions import Region
-
-_MIRRORS: dict[str, Mirror] = {"pos": "C", "her": "C", "sym": "T"}
 
 
 def check(error: float, n: int, dtype: DType, advice: str) -> float:
@@ -25,18 +24,15 @@ def check(error: float, n: int, dtype: DType, advice: str) -> float:
     return error
 
 
-def _as_solved(on: Setting, a: Array, assume_a: str) -> tuple[Array, float]:
-    """The matrix that the factorization sees, transposed, and its infinity norm."""
-    mirror = _MIRRORS.get(assume_a)
-    whole = read(on, a, mirror).array if mirror else a
-    transposed = whole if mirror == "T" else combine(on, a.shape, Term(whole, trans="T"))
-    return transposed, measure(on, transposed).one_norm
+def _as_solved(on: Setting, a: Array, assume_a: str) -> Array:
+    """The matrix that the factorization sees."""
+    mirror = MIRRORS[assume_a]
+    return read(on, a, mirror).array if mirror else a
 
 
 def row_sums(a: Array, assume_a: str) -> Array:
-    on, mirror = Setting.of(a, block=None), _MIRRORS.get(assume_a)
-    whole = read(on, a, mirror).array if mirror else a
-    return product(on, whole, np.ones((len(a), 1), on.dtype))[:, 0]
+    on = Setting.of(a, block=None)
+    return product(on, _as_solved(on, a, assume_a), np.ones((len(a), 1), on.dtype))[:, 0]
 
 
 def of_dense(a: Array, assume_a: str, x: Array, b: Array) -> float:
@@ -48,7 +44,9 @@ def of_dense(a: Array, assume_a: str, x: Array, b: Array) -> float:
     of_x, of_b = (measure(on, combine(on, v.shape, Term(v))).largest for v in (x, b))
     if not np.isfinite(of_x).all():
         raise np.linalg.LinAlgError(f"the solution overflows {x.dtype}; scale A or B")
-    transposed, norm = _as_solved(on, a, assume_a)
+    whole = _as_solved(on, a, assume_a)
+    transposed = whole if assume_a == "sym" else combine(on, a.shape, Term(whole, trans="T"))
+    norm = measure(on, transposed).one_norm
     residual = combine(on, x.shape, Term(b), Term(product(on, transposed, x, ("T", "N")), -1))
     sizes = measure(on, residual)
     with np.errstate(all="ignore"):

@@ -1,6 +1,8 @@
-"""A QR factorization whose Q and R are plain matrices, as a saved one's are."""
+"""QR factorizations whose R is a plain matrix, and the kind whose Q is too, as a saved one's is."""
 
 from __future__ import annotations
+
+from typing import Generic, TypeVar
 
 from multigpu.backend.protocol import UPPER, Array
 from multigpu.dense.combination import Term, combine
@@ -13,14 +15,13 @@ from multigpu.runtime.arrays import finished
 from multigpu.runtime.operands import common_dtype
 from multigpu.runtime.site import site_of
 
+FormOfQ = TypeVar("FormOfQ")
 
-class Explicit:
-    def __init__(self, on: Setting, q: Array, r: Array) -> None:
-        self.site, self.dtype, self.shape, self._on = on.site, on.dtype, (len(q), r.shape[1]), on
-        self._parts: tuple[Array, Array] | None = (
-            _checked_copy(on, Term(q), "Q"),
-            _checked_copy(on, Term(r, band=UPPER), "R"),
-        )
+
+class WithPlainR(Generic[FormOfQ]):
+    def __init__(self, on: Setting, shape: tuple[int, int], parts: tuple[FormOfQ, Array]) -> None:
+        self.site, self.dtype, self.shape, self._on = on.site, on.dtype, shape, on
+        self._parts: tuple[FormOfQ, Array] | None = parts
 
     @property
     def closed(self) -> bool:
@@ -28,6 +29,16 @@ class Explicit:
 
     def close(self) -> None:
         self._parts = None
+
+    def triangle(self) -> Stored:
+        """R, to solve with."""
+        return Stored.as_given(self._on, unless_closed(self._parts)[1], UPPER)
+
+
+class Explicit(WithPlainR[Array]):
+    def __init__(self, on: Setting, q: Array, r: Array) -> None:
+        parts = _checked_copy(on, Term(q), "Q"), _checked_copy(on, Term(r, band=UPPER), "R")
+        super().__init__(on, (len(q), r.shape[1]), parts)
 
     def held(self) -> dict[str, int]:
         return self.site.held(unless_closed(self._parts))
@@ -45,10 +56,6 @@ class Explicit:
         given = _checked_copy(on, Term(c[:, None] if c.ndim == 1 else c), name)
         x = product(on, q, given, ("C" if adjoint else "N", "N"))
         return finished(x[:, 0]) if c.ndim == 1 else x
-
-    def triangle(self) -> Stored:
-        """R, to solve with."""
-        return Stored.as_given(self._on, unless_closed(self._parts)[1], UPPER)
 
 
 def _checked_copy(on: Setting, term: Term, name: str) -> Array:

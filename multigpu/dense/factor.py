@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
 from multigpu.backend.protocol import DType
-from multigpu.runtime.facts import Facts, holdings, timing
+from multigpu.runtime.facts import Described, Facts, holdings, timing
 from multigpu.runtime.telemetry import flops_in
 
 
@@ -38,7 +38,7 @@ def unless_closed(value: Value | None) -> Value:
     return value
 
 
-class Factor(Generic[Held]):
+class Factor(Described, Generic[Held]):
     def _make(self, factor: Callable[[], Held], square_flops: float) -> None:
         """`square_flops` is the multiple of n^3 that a real square matrix takes."""
         start = time.perf_counter()
@@ -70,9 +70,3 @@ class Factor(Generic[Held]):
         flops = flops_in(self.dtype, self._square_flops * k**2 * (3 * longer - k) / 2)
         rows |= {"state": "closed"} if self._stored.closed else holdings(self._stored.held())
         return Facts(f"multigpu.{type(self).__name__}", rows | timing(self._seconds, flops))
-
-    def __repr__(self) -> str:
-        return self._facts().text()
-
-    def _repr_html_(self) -> str:
-        return self._facts().html()

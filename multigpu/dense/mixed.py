@@ -19,7 +19,7 @@ from multigpu.dense.setting import Setting
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import CHOLESKY_SWEEPS, lu_sweeps
 
-_MIRRORS: dict[str, Mirror | None] = {"gen": None, "pos": "C", "her": "C", "sym": "T"}
+MIRRORS: dict[str, Mirror | None] = {"gen": None, "pos": "C", "her": "C", "sym": "T"}
 
 
 def _roughly(function: Callable[..., None], backend: Backend, *columns: Column) -> None:
@@ -52,7 +52,7 @@ def pays(on: Setting, b: Array) -> bool:
 def solve_mixed(on: Setting, kind: str, given: Array, b: Array) -> Array | None:
     """The solution for a vector or a matrix, or None if it takes a factor in double precision."""
     a, single = (
-        in_range(on, read(on, given, _MIRRORS[kind])),
+        in_range(on, read(on, given, MIRRORS[kind])),
         np.dtype("F" if on.dtype.kind == "c" else "f"),
     )
     method, sweeps = (

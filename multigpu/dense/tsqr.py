@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from multigpu.backend.protocol import UPPER, WHOLE, Array, Backend
+from multigpu.backend.protocol import WHOLE, Array, Backend
+from multigpu.dense.explicit_qr import WithPlainR
 from multigpu.dense.factor import unless_closed
 from multigpu.dense.householder import thin_qr
 from multigpu.dense.loading import Reading
 from multigpu.dense.operand import View, multiply
 from multigpu.dense.setting import LOPSIDED, Setting
 from multigpu.dense.spreading import Outcome, take
-from multigpu.dense.stored import Stored
 from multigpu.runtime.arrays import finished
 from multigpu.runtime.operands import common_dtype, is_dask
 from multigpu.runtime.plan import CLIENT, Plan, Source
@@ -39,12 +39,10 @@ class _Level(NamedTuple):
     heights: tuple[int, ...]
 
 
-class Tree:
+class Tree(WithPlainR[list[_Level]]):
     """A QR factorization of a matrix that `is_tall`."""
 
     def __init__(self, on: Setting, a: Array, name: str = "a") -> None:
-        self.site, self.dtype, self.shape, self._on = on.site, on.dtype, a.shape, on
-
         def levels() -> tuple[list[_Level], Array]:
             made, r = list[_Level](), a
             while not made or len(made[-1].heights) > 1:
@@ -52,16 +50,7 @@ class Tree:
                 made.append(level)
             return made, r
 
-        self._parts: tuple[list[_Level], Array] | None = on.run(
-            "qr", levels, 4 * len(a) * a.shape[1] ** 2
-        )
-
-    @property
-    def closed(self) -> bool:
-        return self._parts is None
-
-    def close(self) -> None:
-        self._parts = None
+        super().__init__(on, a.shape, on.run("qr", levels, 4 * len(a) * a.shape[1] ** 2))
 
     def held(self) -> dict[str, int]:
         levels, r = unless_closed(self._parts)
@@ -85,10 +74,6 @@ class Tree:
         for level in levels if adjoint else reversed(levels):
             x = _times_level(on, level, x, name, adjoint=adjoint)
         return finished(x[:, 0]) if c.ndim == 1 else x
-
-    def triangle(self) -> Stored:
-        """R, to solve with."""
-        return Stored.as_given(self._on, unless_closed(self._parts)[1], UPPER)
 
 
 def _copy(x: Array) -> Array:

@@ -12,7 +12,7 @@ from distributed import Client, default_client, futures_of
 
 from multigpu.backend.protocol import BackendName
 from multigpu.errors import WorkerLostError
-from multigpu.runtime.facts import Facts, describe_devices, in_bytes
+from multigpu.runtime.facts import Described, Facts, describe_devices, in_bytes
 from multigpu.runtime.operands import is_dask
 from multigpu.runtime.plugin import BackendPlugin, ask
 from multigpu.runtime.workers import Workers
@@ -23,7 +23,7 @@ before_closing: list[Callable[[Workers], None]] = []
 """Open traces put a function here, to save what the workers know."""
 
 
-class Cluster:
+class Cluster(Described):
     """Workers that `start` made or `connect` found. Leaving its ``with`` block closes it."""
 
     def __init__(self, workers: Workers, owned: Sequence[Any]) -> None:
@@ -106,12 +106,6 @@ class Cluster:
             used, limit = (sum(worker[name] for worker in known) for name in ("used", "limit"))
             rows["memory"] = f"{in_bytes(used)} in use, of {in_bytes(limit)}"
         return Facts(title, rows)
-
-    def __repr__(self) -> str:
-        return self._facts().text()
-
-    def _repr_html_(self) -> str:
-        return self._facts().html()
 
 
 _latest: tuple[Workers, Client | None] | None = None

@@ -30,6 +30,19 @@ class Facts(NamedTuple):
         )
 
 
+class Described:
+    """Shows itself by its facts."""
+
+    def _facts(self) -> Facts:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._facts().text()
+
+    def _repr_html_(self) -> str:
+        return self._facts().html()
+
+
 def _scaled(amount: float, base: int, units: list[str]) -> str:
     while amount >= 999.5 and len(units) > 1:
         amount, units = amount / base, units[1:]

@@ -12,7 +12,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import CPU
 from multigpu.runtime.arrays import finished
-from multigpu.runtime.facts import Facts, holdings
+from multigpu.runtime.facts import Described, Facts, holdings
 from multigpu.runtime.operands import as_operand, common_dtype
 from multigpu.runtime.plan import Plan
 from multigpu.sparse import algebra, csr, inputs, placing, products
@@ -26,7 +26,7 @@ from multigpu.sparse.shapes import (
 from multigpu.sparse.spread import Spread
 
 
-class SparseArray:
+class SparseArray(Described):
     """A sparse matrix in row blocks on the workers, made by `asarray` or `from_row_blocks`.
 
     It never changes. ``@``, ``+`` and ``-`` take sparse and dense operands on either side, and
@@ -195,12 +195,6 @@ class SparseArray:
         rows = {"shape": str(self.shape), "dtype": str(self.dtype), "format": form}
         held = holdings(self._spread.site.held([*self._spread.blocks, *self._spread.halos]))
         return Facts("multigpu.sparse.SparseArray", {**rows, "entries": f"{self.nnz:,}", **held})
-
-    def __repr__(self) -> str:
-        return self._facts().text()
-
-    def _repr_html_(self) -> str:
-        return self._facts().html()
 
 
 def wrap(a: Spread) -> SparseArray:

@@ -11,7 +11,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.sparse_protocol import Csr, Triangular
 from multigpu.dense.factor import unless_closed
-from multigpu.runtime.facts import Facts, holdings
+from multigpu.runtime.facts import Described, Facts, holdings
 from multigpu.runtime.parcel import Parcel
 from multigpu.runtime.plan import Handle
 from multigpu.sparse.block import check_finite
@@ -55,7 +55,7 @@ def check_solution(x: Array, b: Array, name: str, first_row: int) -> None:
         )
 
 
-class Prepared:
+class Prepared(Described):
     _source: Spread | None
 
     def __init__(self, source: Spread) -> None:
@@ -94,9 +94,3 @@ class Prepared:
             made = [m for m in self._made.values() if m[0].site == self._source.site]
             rows |= holdings(self._source.site.held([part for m in made for part in m[1]]))
         return Facts(f"multigpu.sparse.{type(self).__name__}", rows)
-
-    def __repr__(self) -> str:
-        return self._facts().text()
-
-    def _repr_html_(self) -> str:
-        return self._facts().html()

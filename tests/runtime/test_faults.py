@@ -42,12 +42,6 @@ class Saboteur(WorkerPlugin):
             os.kill(os.getpid(), self.signal)
 
 
-@pytest.fixture
-def two(backend):
-    with mg.start(2, backend=backend, stall_timeout=30) as cluster:
-        yield cluster
-
-
 def test_work_is_redone_when_a_worker_dies(two, tmp_path):
     a = da.random.default_rng(0).standard_normal((96, 96), chunks=24)
     placed, b = mg.asarray(a, chunks=(96, 16)), random(96)

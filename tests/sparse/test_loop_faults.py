@@ -68,12 +68,6 @@ def at_the_fifth_product(cluster, act):
     yield cluster.client.run(install, workers=[address])[address]
 
 
-@pytest.fixture
-def two(backend):
-    with mg.start(2, backend=backend, stall_timeout=30) as cluster:
-        yield cluster
-
-
 def test_the_error_of_one_rank_reaches_the_caller(team):
     def fail():
         raise ArithmeticError("only here")
