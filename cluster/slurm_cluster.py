@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +15,14 @@ from urllib.parse import urlsplit
 import dask
 import keyfile
 import roles
-from dask_jobqueue.slurm import SLURMCluster, SLURMJob
+
+# Importing dask-jobqueue makes an interrupt exit Python, where it should only stop the work.
+_on_interrupt = signal.getsignal(signal.SIGINT)
+try:
+    from dask_jobqueue.slurm import SLURMCluster, SLURMJob
+finally:
+    if signal.getsignal(signal.SIGINT) is not _on_interrupt:
+        signal.signal(signal.SIGINT, _on_interrupt)
 
 _COMMANDS = {"cuda": "dask cuda worker", "cpu": "distributed.cli.dask_worker"}
 

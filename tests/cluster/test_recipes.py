@@ -130,6 +130,15 @@ def test_when_sbatch_requeues(folder, launcher, state, variables, status, requeu
     assert (done.returncode, done.stdout.decode().splitlines()) == (status, expected)
 
 
+def test_importing_the_jobqueue_recipe_leaves_interrupts_alone():
+    code = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import slurm_cluster; print(signal.getsignal(signal.SIGINT).__name__)"
+    )
+    handler = subprocess.check_output([sys.executable, "-c", code], cwd=RECIPES, text=True)
+    assert handler.strip() == "default_int_handler"
+
+
 def test_a_jobqueue_script_asks_for_gpus_and_keeps_paths_whole(recipe, folder, no_cluster):
     python = program(
         folder / "python", 'printf "%s\\n" "$@" "$DASK_DISTRIBUTED__COMM__TLS__CA_FILE"'
