@@ -14,8 +14,8 @@ from multigpu.dense.cholesky import CHOLESKY
 from multigpu.dense.columns import Column, copied
 from multigpu.dense.lu import PIVOTED_LU
 from multigpu.dense.schedule import Method
-from multigpu.runtime.cluster_site import ClusterSite
-from multigpu.runtime.plan import Plan
+from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.execution.plan import Plan
 
 HEIGHTS = {
     2048: (2048, 4096, 16384, 49152, 131072),
@@ -54,7 +54,7 @@ def _nothing(backend: object, *earlier: object) -> None:
     return None
 
 
-def _seconds(site: ClusterSite, count: int, stride: int, *, chained: bool) -> float:
+def _seconds(executor: ClusterExecutor, count: int, stride: int, *, chained: bool) -> float:
     def build(plan: Plan) -> None:
         handles: list = []
         for i in range(count):
@@ -63,7 +63,7 @@ def _seconds(site: ClusterSite, count: int, stride: int, *, chained: bool) -> fl
         plan.finish(handles)
 
     return measure(
-        lambda: site.run("nothing", build), repeats=5, before=lambda: time.sleep(0.05)
+        lambda: executor.run("nothing", build), repeats=5, before=lambda: time.sleep(0.05)
     ).median
 
 
@@ -72,11 +72,11 @@ def in_process() -> Iterator[dict]:
         for width, heights in HEIGHTS.items():
             yield from (_kernels(method, width, height) for height in heights)
     with workers_on_one_gpu(2) as cluster:
-        site = ClusterSite(cluster._workers)
-        plan = _seconds(site, 1, 0, chained=True)
+        executor = ClusterExecutor(cluster._workers)
+        plan = _seconds(executor, 1, 0, chained=True)
         yield {
             "plan": plan,
-            "same worker": (_seconds(site, 41, 0, chained=True) - plan) / 40,
-            "other worker": (_seconds(site, 41, 1, chained=True) - plan) / 40,
-            "scheduler": (_seconds(site, 201, 1, chained=False) - plan) / 200,
+            "same worker": (_seconds(executor, 41, 0, chained=True) - plan) / 40,
+            "other worker": (_seconds(executor, 41, 1, chained=True) - plan) / 40,
+            "scheduler": (_seconds(executor, 201, 1, chained=False) - plan) / 200,
         }

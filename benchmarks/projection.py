@@ -22,8 +22,8 @@ from multigpu.dense.lu import PIVOTED_LU
 from multigpu.dense.schedule import Method, factorize
 from multigpu.dense.setting import Setting
 from multigpu.dense.streaming import STEPS_AHEAD
+from multigpu.runtime.execution.plan import UNLIMITED, Source
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.plan import UNLIMITED, Source
 
 METHODS = {"Cholesky": CHOLESKY, "LU": PIVOTED_LU}
 N = 131072

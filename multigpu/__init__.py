@@ -34,10 +34,10 @@ from multigpu.files.saving import save
 from multigpu.notebook.monitor import monitor
 from multigpu.notebook.scaling import scaling
 from multigpu.notebook.trace import trace
-from multigpu.runtime.arrays import asarray, to_numpy
-from multigpu.runtime.cluster import Cluster
-from multigpu.runtime.connecting import connect
-from multigpu.runtime.launch import start
+from multigpu.runtime.cluster.cluster import Cluster
+from multigpu.runtime.cluster.connecting import connect
+from multigpu.runtime.cluster.launch import start
+from multigpu.runtime.data.arrays import asarray, to_numpy
 
 __version__ = "0.2.0"
 

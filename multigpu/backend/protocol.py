@@ -40,7 +40,7 @@ LOWER, STRICTLY_LOWER = Band(low=0), Band(low=1)
 UPPER, STRICTLY_UPPER = Band(high=0), Band(high=-1)
 
 
-class Mark:
+class Event:
     """A point in a device's queue. Pickling waits for it, so no data leaves half written."""
 
     def __init__(self, event: Any = None) -> None:
@@ -52,7 +52,7 @@ class Mark:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         self.wait()
-        return Mark, ()
+        return Event, ()
 
 
 class Span(NamedTuple):
@@ -155,8 +155,8 @@ class Backend(Protocol):
         """Claim the device. An error leaves nothing queued, and out of memory becomes our error."""
 
     def lane(
-        self, index: int | None, *, after: Iterable[Mark], uses: object
-    ) -> AbstractContextManager[Mark]:
+        self, index: int | None, *, after: Iterable[Event], uses: object
+    ) -> AbstractContextManager[Event]:
         """Queue the enclosed calls beside other work, and yield the mark of their end.
 
         Lane None overtakes the numbered ones. `uses` is kept alive until the mark is reached.

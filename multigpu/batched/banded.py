@@ -12,15 +12,15 @@ from numpy.lib.array_utils import normalize_axis_index
 from multigpu.backend.protocol import Array
 from multigpu.batched.band_block import Options, solve_block
 from multigpu.batched.spike import solve_in_pieces
-from multigpu.runtime.lazy import common_chunks, map_batch
-from multigpu.runtime.operands import (
+from multigpu.runtime.data.operands import (
     as_operand,
     check_choice,
     common_dtype,
     is_dask,
     is_python_scalar,
 )
-from multigpu.runtime.telemetry import flops_in
+from multigpu.runtime.execution.lazy import common_chunks, map_batch
+from multigpu.runtime.monitoring.telemetry import flops_in
 
 Shape = tuple[int, ...]
 _NAMES = {4: ("dl", "d", "du", "b"), 6: ("ds", "dl", "d", "du", "dw", "b")}

@@ -10,9 +10,9 @@ from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.batched import large_expm
 from multigpu.dense.checks import check_block
 from multigpu.dense.setting import Setting
-from multigpu.runtime.lazy import map_batch
-from multigpu.runtime.operands import as_operand, common_dtype, is_dask
-from multigpu.runtime.telemetry import flops_in
+from multigpu.runtime.data.operands import as_operand, common_dtype, is_dask
+from multigpu.runtime.execution.lazy import map_batch
+from multigpu.runtime.monitoring.telemetry import flops_in
 
 _NOMINAL_PRODUCTS = 8
 """For telemetry. The true number depends on each matrix's norm."""
@@ -59,7 +59,7 @@ def expm(a: Any, *, block: int | None = None) -> Array:
     dtype, block = common_dtype(a), check_block(block)
     if a.ndim == 2 and a.size and (block or is_dask(a)):
         on = Setting.of(a, block=block)
-        if block or a.size * dtype.itemsize * large_expm.WORKSPACE > on.site.resources()[1]:
+        if block or a.size * dtype.itemsize * large_expm.WORKSPACE > on.executor.resources()[1]:
             return on.run(
                 "expm",
                 lambda: large_expm.large_expm(on.over_all_workers(len(a)), a),

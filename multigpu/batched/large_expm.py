@@ -13,8 +13,8 @@ from multigpu.dense.measures import measure, survey
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.errors import IllConditionedWarning
-from multigpu.runtime.regions import Region
-from multigpu.runtime.warning import warn
+from multigpu.runtime.data.regions import Region
+from multigpu.runtime.monitoring.warning import warn
 
 WORKSPACE = 10
 """On one device, in matrices."""

@@ -28,20 +28,20 @@ from multigpu.batched.band_block import (
     singular_tolerance,
     solve_on_device,
 )
-from multigpu.runtime.lazy import chunked_like
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Chunks, grid
-from multigpu.runtime.plugin import run_task
-from multigpu.runtime.regions import spans
-from multigpu.runtime.site import site_of
-from multigpu.runtime.telemetry import NO_WORK, Label, Work
+from multigpu.runtime.cluster.plugin import run_task
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.data.regions import spans
+from multigpu.runtime.execution.executor import executor_of
+from multigpu.runtime.execution.lazy import chunked_like
+from multigpu.runtime.execution.plan import Chunks, grid
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work
 
 _LARGEST_SPIKES = 4
 """Of |v| + |w|. The residual grows in proportion; a dominant matrix stays below 1."""
 
 
 @dataclass
-class _Arrays(Parcel):
+class _Arrays(DevicePayload):
     named: dict[str, Array]
 
     def arrays(self) -> Iterable[Array]:
@@ -52,14 +52,14 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
     """Lazily, for (dl, d, du, b) whose solution has these chunks."""
     import dask.array as da
 
-    site, axis = site_of(*operands), options.axis
+    executor, axis = executor_of(*operands), options.axis
     pieces, n = chunks[axis], sum(chunks[axis])
     aligned = []
     for k, x in enumerate(operands):
         own = list(pieces)
         if 1 < x.shape[axis] < n:  # without the entry that points outside
             own[-1 if k else 0] -= 1
-        aligned.append(chunked_like(site, x, (*chunks[:axis], tuple(own), *chunks[axis + 1 :])))
+        aligned.append(chunked_like(executor, x, (*chunks[:axis], tuple(own), *chunks[axis + 1 :])))
 
     token, edges = tokenize(*aligned, chunks, options), [spans(sizes) for sizes in chunks]
     graph: dict[object, Task] = {}
@@ -89,7 +89,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
 
     name = f"solve_tridiagonal_finish-{token}"
     layers = HighLevelGraph.from_collections(name, graph, dependencies=aligned)
-    return da.Array(layers, name, chunks, meta=site.meta(len(chunks), options.dtype))
+    return da.Array(layers, name, chunks, meta=executor.meta(len(chunks), options.dtype))
 
 
 def _piece(

@@ -15,10 +15,10 @@ import multigpu as mg
 from multigpu.backend.protocol import Array, Backend
 from multigpu.cli.installation import Finding, examine
 from multigpu.cli.workers import cluster_for, describe
-from multigpu.runtime.cluster import workers_for
-from multigpu.runtime.cluster_site import ClusterSite
-from multigpu.runtime.facts import counted, in_bytes
-from multigpu.runtime.plan import Plan
+from multigpu.runtime.cluster.cluster import workers_for
+from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.formatting import counted, in_bytes
 
 _LARGEST_ERROR = 1e-10
 _ROUTES = {"ipc": "by CUDA IPC", "ucx": "by UCX", "host": "through the host"}
@@ -100,7 +100,7 @@ def _worker(cluster: mg.Cluster, device: dict[str, str]) -> Finding:
 
     name = f"worker {device['worker']}"
     try:
-        error = ClusterSite(workers_for(cluster, "doctor")).run("doctor", build)
+        error = ClusterExecutor(workers_for(cluster, "doctor")).run("doctor", build)
     except Exception as fault:
         return _failure(name, fault)
     detail = f"{device['device']} on {device['host']}: three small problems, error {error:.0e}"

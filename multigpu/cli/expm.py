@@ -12,9 +12,9 @@ from multigpu.cli.job import Job, Results, warn
 from multigpu.cli.workers import cluster_for
 from multigpu.dense.checks import check_matrix
 from multigpu.files.blocks import Notes, Watch
-from multigpu.runtime.facts import counted
-from multigpu.runtime.operands import common_dtype, is_dask
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.operands import common_dtype, is_dask
+from multigpu.runtime.data.regions import Region
+from multigpu.runtime.monitoring.formatting import counted
 
 
 def run(arguments: Namespace) -> None:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import multigpu as mg
 from multigpu.backend.cuda.inventory import Inventory, take_inventory
-from multigpu.runtime.facts import counted, in_bytes
+from multigpu.runtime.monitoring.formatting import counted, in_bytes
 
 _LIBRARIES = r"numpy|scipy|dask|distributed|zarr|python-flint"
 _GPU_LIBRARIES = (

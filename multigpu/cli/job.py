@@ -23,8 +23,8 @@ from multigpu.files.loading import opened
 from multigpu.files.saving import as_dense, check_output, check_shape
 from multigpu.files.zarr_reader import description_of, metadata_of, open_node
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.regions import Region
 
 Results = dict[str, Any]
 

@@ -17,7 +17,7 @@ from multigpu.cli import inputs
 from multigpu.cli.job import Job, warn
 from multigpu.cli.workers import cluster_for
 from multigpu.exact import entries
-from multigpu.runtime.facts import counted
+from multigpu.runtime.monitoring.formatting import counted
 
 
 def run(arguments: Namespace) -> None:

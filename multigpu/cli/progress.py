@@ -9,8 +9,8 @@ from typing import Any
 
 import dask
 
-from multigpu.runtime.facts import in_seconds
-from multigpu.runtime.progress_bar import DELAY_SECONDS
+from multigpu.runtime.monitoring.formatting import in_seconds
+from multigpu.runtime.monitoring.progress_bar import DELAY_SECONDS
 
 LINE_SECONDS = 30.0
 

@@ -13,8 +13,8 @@ from multigpu.cli.job import warn
 from multigpu.files.chunking import whole_of
 from multigpu.files.loading import opened
 from multigpu.files.on_disk import Stamp
-from multigpu.runtime.cluster import workers_for
-from multigpu.runtime.operands import is_dask
+from multigpu.runtime.cluster.cluster import workers_for
+from multigpu.runtime.data.operands import is_dask
 
 
 def readable(x: Array, path: Path, cluster: mg.Cluster) -> Array:

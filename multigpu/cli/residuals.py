@@ -11,8 +11,8 @@ from multigpu.dense.mixed import MIRRORS
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.files.blocks import Notes
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.data.regions import Region
 
 
 def check(error: float, n: int, dtype: DType, advice: str) -> float:

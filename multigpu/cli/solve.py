@@ -13,9 +13,9 @@ from multigpu.cli import inputs, iterative, reach, residuals
 from multigpu.cli.job import Job, Results, warn
 from multigpu.cli.workers import cluster_for
 from multigpu.dense.checks import check_matrix, check_sides
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.facts import counted
-from multigpu.runtime.operands import common_dtype
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.monitoring.formatting import counted
 
 _OPTIONS = "method", "assume_a", "precision", "preconditioner", "rtol", "decimal"
 

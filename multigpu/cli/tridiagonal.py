@@ -17,8 +17,8 @@ from multigpu.cli import inputs, residuals
 from multigpu.cli.job import Job, Results, warn
 from multigpu.cli.workers import cluster_for
 from multigpu.files.blocks import Notes, Watch
-from multigpu.runtime.facts import counted
-from multigpu.runtime.operands import is_dask
+from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.monitoring.formatting import counted
 
 _OPERANDS = "dl", "d", "du", "b"
 

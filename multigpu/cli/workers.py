@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import multigpu as mg
-from multigpu.runtime.cluster import workers_for
-from multigpu.runtime.facts import describe_devices
+from multigpu.runtime.cluster.cluster import workers_for
+from multigpu.runtime.monitoring.formatting import describe_devices
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from multigpu.dense.polar import unitary_factor
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.errors import not_converged
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.regions import Region
 
 _SHIFTS = 6
 

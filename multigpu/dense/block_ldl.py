@@ -18,7 +18,7 @@ from multigpu.dense.schedule import Method
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import Sweep
 from multigpu.errors import SingularMatrixError
-from multigpu.runtime.plan import Plan
+from multigpu.runtime.execution.plan import Plan
 
 
 def _divide(backend: Backend, column: Column, x: Array) -> None:
@@ -90,7 +90,7 @@ def negative_eigenvalues(factor: Stored) -> int:
         located = zip(factor.columns, plan.holders(factor.columns), strict=True)
         return sum(plan.fetch(plan.finish([plan.call(_negative, c, on=w) for c, w in located])))
 
-    return factor.site.run("inertia", build)
+    return factor.executor.run("inertia", build)
 
 
 def _negative(backend: Backend, column: Column) -> int:

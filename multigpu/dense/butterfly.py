@@ -15,7 +15,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend
 from multigpu.dense.combination import Term, combine
 from multigpu.dense.setting import Setting
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.regions import Region
 
 
 class Butterfly(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from multigpu.backend.protocol import Array
-from multigpu.runtime.operands import positive_integer
+from multigpu.runtime.data.operands import positive_integer
 
 
 def check_matrix(a: Array, block: object, *, square: bool, stack: bool = False) -> int | None:

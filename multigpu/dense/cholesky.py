@@ -18,8 +18,8 @@ from multigpu.dense.spreading import Each, over_stack
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import CHOLESKY_SWEEPS
 from multigpu.errors import NotPositiveDefiniteError
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.retry import one_operation
 
 
 def factor_panel(backend: Backend, column: Column) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType, Mark
+from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType, Event
 from multigpu.errors import WorkerLostError
-from multigpu.runtime.parcel import Parcel
+from multigpu.runtime.data.payload import DevicePayload
 
 
 def check_stamp(found: int | None, expected: int) -> None:
@@ -40,7 +40,7 @@ def conjugate_in_place(backend: Backend, a: Array) -> None:
 
 
 @dataclass(eq=False)
-class Column(Parcel):
+class Column(DevicePayload):
     """A block column. `start` and `top` are the global column and row of ``data[0, 0]``."""
 
     start: int
@@ -50,7 +50,7 @@ class Column(Parcel):
     """The largest 1-norm among its columns, before any update."""
     step: int = 0
     """How many panels have been applied to it."""
-    ready: Mark = field(default_factory=Mark)
+    ready: Event = field(default_factory=Event)
     swaps: Array = None
     """Its own row swaps, counted from row `start`. Earlier columns never receive them."""
     zero_pivot: int | None = None
@@ -89,7 +89,7 @@ class Column(Parcel):
 
 
 @dataclass(eq=False)
-class Panel(Parcel):
+class Panel(DevicePayload):
     """A column on its way to the updates, which need only its rows from `top` to `bottom`."""
 
     column: Column
@@ -105,12 +105,12 @@ class Panel(Parcel):
 
 
 @dataclass(eq=False)
-class Shard(Parcel):
+class Shard(DevicePayload):
     """Columns of one worker, by index. A task takes its columns out, so each has one writer."""
 
     shrinks = True
     columns: dict[int, Column]
-    backlog: list[list[Mark]] = field(default_factory=list)
+    backlog: list[list[Event]] = field(default_factory=list)
     """The ends of the latest updates, which may still be queued."""
 
     def take(self, index: int, step: int) -> Column:

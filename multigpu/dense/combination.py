@@ -11,9 +11,9 @@ import numpy as np
 
 from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType, Trans
 from multigpu.dense.setting import LOPSIDED, WORTH_SPREADING, Setting
-from multigpu.runtime.plan import Chunks, Handle, Plan, Source
-from multigpu.runtime.regions import Pieces, Region, bring, each_piece, regions_of, shape_of
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.data.regions import Pieces, Region, bring, each_piece, regions_of, shape_of
+from multigpu.runtime.execution.plan import Chunks, Handle, Plan, Source
+from multigpu.runtime.monitoring.telemetry import Work
 
 
 class Term(NamedTuple):
@@ -71,9 +71,9 @@ def combine(
             own = diagonal[region[1]] if np.ndim(diagonal) else diagonal
             arguments = region, on.dtype, parts, pieces, own, below, then
             handles.append(plan.call(_combine, *arguments, on=worker, work=Work(bytes=2 * size)))
-        return on.site.array(plan.finish(plan.as_chunks(handles, chunks)), chunks, on.dtype)
+        return on.executor.array(plan.finish(plan.as_chunks(handles, chunks)), chunks, on.dtype)
 
-    return on.site.run("combine", build)
+    return on.executor.run("combine", build)
 
 
 def part_of(on: Setting, a: Array, rows: slice, columns: slice) -> Array:
@@ -90,9 +90,11 @@ def from_host(on: Setting, values: Array) -> Array:
     def build(plan: Plan) -> Array:
         chunks = tuple(zip(values.shape))
         handle = plan.call(_upload, values, on=plan.workers[0], movable=True)
-        return on.site.array(plan.finish(plan.as_chunks([handle], chunks)), chunks, values.dtype)
+        return on.executor.array(
+            plan.finish(plan.as_chunks([handle], chunks)), chunks, values.dtype
+        )
 
-    return on.site.run("asarray", build)
+    return on.executor.run("asarray", build)
 
 
 def _upload(backend: Backend, values: Array) -> Array:
@@ -103,7 +105,7 @@ def _chunks(
     plan: Plan, on: Setting, shape: tuple[int, int], *, by_rows: bool
 ) -> tuple[Chunks, list[str]]:
     rows, columns = shape
-    if not (on.site.as_dask and rows and columns):
+    if not (on.executor.as_dask and rows and columns):
         return ((rows,), (columns,)), [plan.workers[0]]
     by_rows &= rows >= LOPSIDED * columns and columns <= (on.block or columns)
     by_rows &= rows * columns * on.dtype.itemsize > WORTH_SPREADING
@@ -140,8 +142,8 @@ def _combine(
 ) -> Array:
     xp, (rows, columns) = backend.xp, region
     out = xp.zeros(shape_of(region), dtype, order="F")
-    for (at, scale, trans, band), parcels in zip(parts, pieces, strict=True):
-        for where, piece in each_piece(parcels):
+    for (at, scale, trans, band), payloads in zip(parts, pieces, strict=True):
+        for where, piece in each_piece(payloads):
             piece = backend.asarray(piece)
             where, piece = (where, piece) if trans == "N" else (where[::-1], piece.T)
             down, across = (

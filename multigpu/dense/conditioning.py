@@ -16,7 +16,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType, Trans
 from multigpu.backend.select import to_host
 from multigpu.errors import IllConditionedWarning
-from multigpu.runtime.warning import warn
+from multigpu.runtime.monitoring.warning import warn
 
 PROBES = 4
 MARGIN = 100

@@ -13,8 +13,8 @@ from multigpu.dense.combination import from_host
 from multigpu.dense.measures import in_range, read
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.retry import one_operation
 
 
 @one_operation()
@@ -77,7 +77,7 @@ def diagonalize(on: Setting, a: Array, *, vectors: bool) -> list[Array]:
             spectrum.eigh, [a], vectors,
             results=[Each((n,), real=True), Each((n, n))][: 1 + vectors],
             flops=spectrum.flops(n, vectors), workspace=(spectrum.WORKSPACE - 1) * n * n,
-            site=on.site,
+            executor=on.executor,
         )[0]  # fmt: skip
     on = on.over_all_workers(n)
 

@@ -11,16 +11,16 @@ from multigpu.dense.measures import measure
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.dense.stored import Stored
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.site import site_of
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.execution.executor import executor_of
 
 FormOfQ = TypeVar("FormOfQ")
 
 
 class WithPlainR(Generic[FormOfQ]):
     def __init__(self, on: Setting, shape: tuple[int, int], parts: tuple[FormOfQ, Array]) -> None:
-        self.site, self.dtype, self.shape, self._on = on.site, on.dtype, shape, on
+        self.executor, self.dtype, self.shape, self._on = on.executor, on.dtype, shape, on
         self._parts: tuple[FormOfQ, Array] | None = parts
 
     @property
@@ -41,7 +41,7 @@ class Explicit(WithPlainR[Array]):
         super().__init__(on, (len(q), r.shape[1]), parts)
 
     def held(self) -> dict[str, int]:
-        return self.site.held(unless_closed(self._parts))
+        return self.executor.held(unless_closed(self._parts))
 
     def q(self) -> Array:
         return unless_closed(self._parts)[0].copy()
@@ -52,7 +52,9 @@ class Explicit(WithPlainR[Array]):
     def times(self, c: Array, name: str, *, adjoint: bool) -> Array:
         """Q c or Q^H c, for a vector or a matrix."""
         q = unless_closed(self._parts)[0]
-        on = self._on._replace(site=site_of(c, factor=self.site), dtype=common_dtype(self, c))
+        on = self._on._replace(
+            executor=executor_of(c, factor=self.executor), dtype=common_dtype(self, c)
+        )
         given = _checked_copy(on, Term(c[:, None] if c.ndim == 1 else c), name)
         x = product(on, q, given, ("C" if adjoint else "N", "N"))
         return finished(x[:, 0]) if c.ndim == 1 else x

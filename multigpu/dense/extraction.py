@@ -10,9 +10,9 @@ import numpy as np
 from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.dense.columns import Column, conjugate_in_place
+from multigpu.runtime.execution.plan import Chunks, Handle, Plan
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.plan import Chunks, Handle, Plan
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.monitoring.telemetry import Work
 
 
 class Summary(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
 from multigpu.backend.protocol import DType
-from multigpu.runtime.facts import Described, Facts, holdings, timing
-from multigpu.runtime.telemetry import flops_in
+from multigpu.runtime.monitoring.formatting import Described, Facts, holdings, timing
+from multigpu.runtime.monitoring.telemetry import flops_in
 
 
 class Kept(Protocol):

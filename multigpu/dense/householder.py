@@ -168,7 +168,7 @@ class Reflections:
 
     def __init__(self, on: Setting, a: Array, name: str = "a") -> None:
         self._stored = Stored.factor(on, HOUSEHOLDER, a, name)
-        self.site, self.dtype, self.shape = on.site, on.dtype, self._stored.shape
+        self.executor, self.dtype, self.shape = on.executor, on.dtype, self._stored.shape
 
     @property
     def closed(self) -> bool:
@@ -203,4 +203,4 @@ class Reflections:
         """R of a tall or square matrix, to solve with. It shares this factor's memory."""
         layout, n = self._stored.layout, self.shape[1]
         square = Layout((n, n), layout.edges, layout.workers)
-        return Stored(self.site, square, self._stored.columns, self.dtype)
+        return Stored(self.executor, square, self._stored.columns, self.dtype)

@@ -30,9 +30,9 @@ from multigpu.dense.refinement import refine
 from multigpu.dense.setting import Setting
 from multigpu.dense.stored import Stored, by_columns
 from multigpu.dense.sweeps import lu_sweeps
-from multigpu.runtime.arrays import to_numpy
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.site import site_of
+from multigpu.runtime.data.arrays import to_numpy
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.execution.executor import executor_of
 
 _QUICK_FROM = {"cpu": 4096, "cuda": 16384}
 """Below this order, LU is as fast."""
@@ -85,7 +85,7 @@ class Indefinite:
 
     def held(self) -> dict[str, int]:
         columns = [c for factor in (self._quick, self._lu) if factor for c in factor.columns]
-        return self._on.site.held([unless_closed(self._a).array, *columns])
+        return self._on.executor.held([unless_closed(self._a).array, *columns])
 
     def _factor(self, given: Array, one_solve: bool, pivoted: Callable[[], Stored] | None) -> None:
         self.close()
@@ -96,8 +96,8 @@ class Indefinite:
         if pivoted:
             self._lu = pivoted()
             return
-        least = _QUICK_FROM[on.site.backend_name] * (
-            _SCHEDULER_FACTOR if one_solve and not on.site.backend else 1
+        least = _QUICK_FROM[on.executor.backend_name] * (
+            _SCHEDULER_FACTOR if one_solve and not on.executor.backend else 1
         )
         if n > (on.block or least - 1) and largest.max() / _MOST_GRADING <= largest.min():
             # B A B^T = B op(B A)
@@ -154,13 +154,13 @@ class Indefinite:
         return self._mixing.times(on, Term(x), b.shape, undo=True)
 
     def solve(self, b: Array) -> Array:
-        return by_columns(self._solve, b, self.shape[0], self._on.site, self.dtype)
+        return by_columns(self._solve, b, self.shape[0], self._on.executor, self.dtype)
 
     def _solve(self, b: Array) -> Array:
         a = unless_closed(self._a)
         if self._trusted():
             on = self._on._replace(
-                site=site_of(b, factor=self._on.site), dtype=common_dtype(self, b)
+                executor=executor_of(b, factor=self._on.executor), dtype=common_dtype(self, b)
             )
             if (x := refine(on, a, b, partial(self._solve_once, on))) is not None:
                 return x

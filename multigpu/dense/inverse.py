@@ -9,8 +9,8 @@ from multigpu.dense import stacks
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.lu import LU
 from multigpu.dense.spreading import Each, over_stack
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.retry import one_operation
 
 
 @one_operation(8 / 3)

@@ -11,7 +11,7 @@ from multigpu.dense.checks import check_matrix, check_sides
 from multigpu.dense.factor import Factor
 from multigpu.dense.indefinite import Indefinite
 from multigpu.dense.setting import Setting
-from multigpu.runtime.operands import as_operand
+from multigpu.runtime.data.operands import as_operand
 
 
 class LDL(Factor[Indefinite]):

@@ -12,10 +12,10 @@ from multigpu.backend.protocol import Array, Backend, Band, DType
 from multigpu.backend.select import to_host
 from multigpu.dense.columns import Column, Shard
 from multigpu.errors import not_finite
+from multigpu.runtime.data.regions import Pieces, Region, bring, each_piece, holders_of, shape_of
+from multigpu.runtime.execution.plan import Handle, Plan, Source
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.plan import Handle, Plan, Source
-from multigpu.runtime.regions import Pieces, Region, bring, each_piece, holders_of, shape_of
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.monitoring.telemetry import Work
 
 
 class Reading(NamedTuple):
@@ -35,8 +35,8 @@ class Reading(NamedTuple):
     def nbytes(self, layout: Layout, j: int) -> int:
         return self.dtype.itemsize * math.prod(shape_of(self.region(layout, j)))
 
-    def column(self, backend: Backend, region: Region, parcels: list[Pieces]) -> Column:
-        return checked(backend, self, *copy_column(backend, self, region, parcels))
+    def column(self, backend: Backend, region: Region, payloads: list[Pieces]) -> Column:
+        return checked(backend, self, *copy_column(backend, self, region, payloads))
 
 
 Build = Callable[[Backend, Region, list[Pieces]], Column]
@@ -88,21 +88,21 @@ def _load(
     gate: object,
 ) -> Shard:
     pairs = zip(regions.items(), pieces, strict=True)
-    columns = {j: build(backend, region, parcels) for (j, region), parcels in pairs}
+    columns = {j: build(backend, region, payloads) for (j, region), payloads in pairs}
     for shard in others:
         columns.update({j: shard.take(j, 0) for j in list(shard.columns)})
     return Shard(columns)
 
 
 def copy_column(
-    backend: Backend, reading: Reading, region: Region, parcels: list[Pieces], spare: int = 0
+    backend: Backend, reading: Reading, region: Region, payloads: list[Pieces], spare: int = 0
 ) -> tuple[Column, Array]:
     """A region, with `spare` more columns left unset, and the 1-norms of its columns."""
     rows, columns = region
     width = columns.stop - columns.start
     data = backend.empty(rows.stop - rows.start, width + spare, reading.dtype)
     sums = backend.xp.zeros(width)
-    for (down, across), piece in each_piece(parcels):
+    for (down, across), piece in each_piece(payloads):
         band = reading.band.seen_from(rows.start + down.start, columns.start + across.start)
         backend.copy(backend.asarray(piece), out=data[down, across], band=band, sums=sums[across])
     return Column(columns.start, rows.start, data), sums

@@ -17,9 +17,9 @@ from multigpu.dense.product import product
 from multigpu.dense.qr import conjugate, factor_qr
 from multigpu.dense.setting import Setting
 from multigpu.dense.svd import decompose
-from multigpu.runtime.arrays import finished, to_numpy
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand
+from multigpu.runtime.data.arrays import finished, to_numpy
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.retry import one_operation
 
 
 @one_operation()

@@ -19,9 +19,9 @@ from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import lu_sweeps
-from multigpu.runtime.arrays import to_numpy
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand, check_choice
+from multigpu.runtime.data.arrays import to_numpy
+from multigpu.runtime.data.operands import as_operand, check_choice
+from multigpu.runtime.execution.retry import one_operation
 
 
 def factor_panel(backend: Backend, column: Column) -> None:

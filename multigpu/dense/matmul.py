@@ -14,9 +14,9 @@ from multigpu.dense.measures import measure
 from multigpu.dense.product import NotFinite, product
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
-from multigpu.runtime.arrays import finished, to_numpy
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand
+from multigpu.runtime.data.arrays import finished, to_numpy
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.retry import one_operation
 
 
 @one_operation()

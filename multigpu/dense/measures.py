@@ -14,8 +14,8 @@ from multigpu.dense.combination import Term, combine
 from multigpu.dense.loading import first_not_finite
 from multigpu.dense.setting import Setting
 from multigpu.errors import not_finite
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.regions import Region, regions_of
+from multigpu.runtime.data.regions import Region, regions_of
+from multigpu.runtime.execution.plan import Plan
 
 Mirror = Literal["T", "C"]
 """How the upper triangle follows from the lower."""
@@ -64,7 +64,7 @@ def survey(
                 )
         return [pair for some in plan.fetch(plan.finish(handles)) for pair in some]
 
-    return on.site.run("survey", build)
+    return on.executor.run("survey", build)
 
 
 def _listed(*chunks: Array) -> list[Array]:

@@ -7,8 +7,16 @@ from typing import NamedTuple
 
 from multigpu.backend.protocol import Array, Backend, DType, Trans
 from multigpu.dense.columns import conjugated, copied
-from multigpu.runtime.plan import Chunks, Handle, Plan, Source
-from multigpu.runtime.regions import Pieces, Region, assemble, bring, holders_of, shape_of, spans
+from multigpu.runtime.data.regions import (
+    Pieces,
+    Region,
+    assemble,
+    bring,
+    holders_of,
+    shape_of,
+    spans,
+)
+from multigpu.runtime.execution.plan import Chunks, Handle, Plan, Source
 
 
 def _suits_blas(a: Array) -> bool:
@@ -39,9 +47,9 @@ class View(NamedTuple):
         """From the operand's region to the array's, or back."""
         return region[::-1] if self.flipped else region
 
-    def matrix(self, backend: Backend, region: Region, parcels: list[Pieces]) -> Array:
+    def matrix(self, backend: Backend, region: Region, payloads: list[Pieces]) -> Array:
         """A region of the operand, in either order. It is copied only if it must be."""
-        a = assemble(backend, parcels, shape_of(self.within(region)), self.dtype, share=True)
+        a = assemble(backend, payloads, shape_of(self.within(region)), self.dtype, share=True)
         a = a.T if self.flipped else a
         if self.conjugate and self.dtype.kind == "c":
             return conjugated(backend, a)

@@ -16,7 +16,7 @@ from multigpu.dense.polar import rounding_error, unitary_factor
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.errors import not_converged
-from multigpu.runtime.arrays import to_numpy
+from multigpu.runtime.data.arrays import to_numpy
 
 _ATTEMPTS = 3
 

@@ -22,10 +22,10 @@ from multigpu.dense.lu import LU
 from multigpu.dense.qr import QR
 from multigpu.dense.setting import Setting
 from multigpu.dense.stored import Stored
+from multigpu.runtime.data.regions import Pieces, Region
+from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.regions import Pieces, Region
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.monitoring.telemetry import Work
 
 Read = Callable[[Region], Array]
 """Gives a region of a matrix on the host, in whichever process calls it."""
@@ -124,7 +124,7 @@ def _stored(on: Setting, parts: Triangles) -> Stored:
             parts.shape, plan.backend_name, plan.workers, on.block, wide_tail=False
         )
         if not all(parts.shape):
-            return Stored(on.site, layout, [], on.dtype)
+            return Stored(on.executor, layout, [], on.dtype)
         nbytes = partial(reading.nbytes, layout)
         plan.reserve(layout.needs(nbytes), at_once=2 * nbytes(0))
         columns = [
@@ -134,9 +134,9 @@ def _stored(on: Setting, parts: Triangles) -> Stored:
             )
             for j in range(layout.count)
         ]  # fmt: skip
-        return Stored(on.site, layout, plan.finish(columns), on.dtype)
+        return Stored(on.executor, layout, plan.finish(columns), on.dtype)
 
-    return on.site.run("load", build)
+    return on.executor.run("load", build)
 
 
 def _restore(backend: Backend, parts: Triangles, reading: Reading, region: Region) -> Column:

@@ -20,10 +20,10 @@ from multigpu.dense.loading import load
 from multigpu.dense.operand import Operand, View, multiply
 from multigpu.dense.setting import Setting
 from multigpu.dense.streaming import STEPS_AHEAD, Step, gate_after, stream
+from multigpu.runtime.data.regions import Pieces, Region
+from multigpu.runtime.execution.plan import CLIENT, Chunks, Handle, Plan
 from multigpu.runtime.layout import Layout, default_width
-from multigpu.runtime.plan import CLIENT, Chunks, Handle, Plan
-from multigpu.runtime.regions import Pieces, Region
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 
 
 class NotFinite(Exception):
@@ -56,15 +56,15 @@ def product(
         rows = count * k * n + x.moved(cut=0)
         inner = count * m * n + x.moved(cut=1) + y.moved(cut=0)
         small = 4 * count * m * n <= k * max(m, n)
-        if not on.site.as_dask or (small and inner <= min(rows, columns)):
+        if not on.executor.as_dask or (small and inner <= min(rows, columns)):
             handles, chunks = _by_inner(plan, on, x, y, _Output(False, checked))
         elif columns <= rows:
             handles, chunks = _by_columns(plan, on, x, y, _Output(False, checked))
         else:
             handles, chunks = _by_columns(plan, on, y.T, x.T, _Output(True, checked))
-        return on.site.array(plan.finish(plan.as_chunks(handles, chunks)), chunks, on.dtype)
+        return on.executor.array(plan.finish(plan.as_chunks(handles, chunks)), chunks, on.dtype)
 
-    return on.site.run("matmul", build)
+    return on.executor.run("matmul", build)
 
 
 def _by_columns(
@@ -112,17 +112,17 @@ def _by_columns(
 
 
 def _start(
-    view: View, rows: int, backend: Backend, stored: Region, parcels: list[Pieces]
+    view: View, rows: int, backend: Backend, stored: Region, payloads: list[Pieces]
 ) -> Column:
     """A block column of the result, with b's beside it."""
-    b = view.matrix(backend, view.within(stored), parcels)
+    b = view.matrix(backend, view.within(stored), payloads)
     return Column(0, 0, backend.xp.empty((rows, b.shape[1]), b.dtype, order="F"), extra=b)
 
 
 def _panel(
-    backend: Backend, view: View, region: Region, parcels: list[Pieces], gate: object
+    backend: Backend, view: View, region: Region, payloads: list[Pieces], gate: object
 ) -> Panel:
-    return Panel(Column(region[1].start, 0, view.matrix(backend, region, parcels)), top=0)
+    return Panel(Column(region[1].start, 0, view.matrix(backend, region, payloads)), top=0)
 
 
 def _accumulate(backend: Backend, panel: Column, column: Column) -> None:
@@ -142,7 +142,7 @@ def _by_inner(
     larger = a if m >= n else b.T
     strips, brought = larger.strips(plan), 0
     if not strips:
-        spread = on.site.as_dask and (on.block or larger.source.blocks[0, 0][1] == CLIENT)
+        spread = on.executor.as_dask and (on.block or larger.source.blocks[0, 0][1] == CLIENT)
         if spread or len(larger.source.blocks) > 1:
             layout, brought = on.columns(plan, larger.shape), m + n
             strips = [(layout.span(j), layout.owner(j)) for j in range(layout.count)]

@@ -18,9 +18,9 @@ from multigpu.dense.spreading import Each, over_stack
 from multigpu.dense.stored import Stored, by_columns
 from multigpu.dense.sweeps import Sweep
 from multigpu.dense.tsqr import Tree, is_tall
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand, check_choice
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.operands import as_operand, check_choice
+from multigpu.runtime.execution.retry import one_operation
 
 
 def factor_qr(on: Setting, a: Array, name: str = "a") -> Reflections | Tree:
@@ -97,7 +97,7 @@ class QR(Factor[Reflections | Tree | Explicit]):
         times = partial(
             self._stored.times, name="the transpose of c" if x is not c else "c", adjoint=adjoint
         )
-        y = flip(by_columns(times, flip(x), rows, self._stored.site, self.dtype))
+        y = flip(by_columns(times, flip(x), rows, self._stored.executor, self.dtype))
         return finished(y.swapaxes(-2, -1) if x is not c else y)
 
     def solve(self, b: Any) -> Array:
@@ -122,7 +122,7 @@ class QR(Factor[Reflections | Tree | Explicit]):
                 self._stored.times(sides, "b", adjoint=True), [Sweep(lower=False)]
             )
 
-        return by_columns(solve, b, n, self._stored.site, self.dtype)
+        return by_columns(solve, b, n, self._stored.executor, self.dtype)
 
     def close(self) -> None:
         """Free the factor's memory. Arrays already taken from it stay valid."""

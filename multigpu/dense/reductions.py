@@ -11,8 +11,8 @@ from multigpu.dense.checks import check_matrix
 from multigpu.dense.chunk import Chunk
 from multigpu.dense.spreading import Each, over_stack
 from multigpu.errors import OutOfMemoryError
-from multigpu.runtime.operands import as_operand, common_dtype
-from multigpu.runtime.site import site_of
+from multigpu.runtime.data.operands import as_operand, common_dtype
+from multigpu.runtime.execution.executor import executor_of
 
 _MOST_ENTRIES = 2**31 - 1
 
@@ -100,7 +100,7 @@ def bidiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Ar
 def _check_size(a: Array) -> None:
     """cuSOLVER has only 32-bit routines for these."""
     entries, size = a.shape[-2] * a.shape[-1], common_dtype(a).itemsize
-    if entries > _MOST_ENTRIES and site_of(a).backend_name == "cuda":
+    if entries > _MOST_ENTRIES and executor_of(a).backend_name == "cuda":
         raise OutOfMemoryError(
             entries * size,
             _MOST_ENTRIES * size,

@@ -13,7 +13,7 @@ from multigpu.dense.conditioning import MARGIN
 from multigpu.dense.measures import Scaled, measure, scales_for
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
-from multigpu.runtime.arrays import finished
+from multigpu.runtime.data.arrays import finished
 
 MOST_STEPS = 30
 

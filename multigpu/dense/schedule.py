@@ -20,12 +20,12 @@ from multigpu.dense.columns import Column, Panel, Shard, check_stamp
 from multigpu.dense.loading import Reading, load
 from multigpu.dense.setting import Setting
 from multigpu.dense.streaming import STEPS_AHEAD, Apply, Step, lend, stream, update
-from multigpu.runtime.immediate import HERE, ImmediatePlan
+from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.data.regions import Pieces
+from multigpu.runtime.execution.immediate import HERE, ImmediatePlan
+from multigpu.runtime.execution.plan import Handle, Plan, Source
 from multigpu.runtime.layout import TAIL, Layout
-from multigpu.runtime.operands import is_dask
-from multigpu.runtime.plan import Handle, Plan, Source
-from multigpu.runtime.regions import Pieces
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 
 
 class Method(NamedTuple):

@@ -8,12 +8,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from multigpu.backend.protocol import Array, DType
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.data.regions import even_sizes
+from multigpu.runtime.execution.executor import Executor, executor_of
+from multigpu.runtime.execution.plan import Plan, Result
 from multigpu.runtime.layout import Layout, chunk_count, default_width
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.plan import Plan, Result
-from multigpu.runtime.regions import even_sizes
-from multigpu.runtime.site import Where, site_of
-from multigpu.runtime.telemetry import flops_in
+from multigpu.runtime.monitoring.telemetry import flops_in
 
 LOPSIDED = 8
 """From this ratio of its sides, a matrix is cut along the longer one alone."""
@@ -21,24 +21,24 @@ WORTH_SPREADING = 2**22
 
 
 class Setting(NamedTuple):
-    site: Where
+    executor: Executor
     dtype: DType
     block: int | None = None
 
     @classmethod
     def of(cls, *operands: Array, block: int | None) -> Setting:
-        return cls(site_of(*operands), common_dtype(*operands), block)
+        return cls(executor_of(*operands), common_dtype(*operands), block)
 
     def run(self, operation: str, steps: Callable[[], Result], flops: float) -> Result:
         """Steps that each run a plan. If a worker is lost, all start again from their inputs.
 
         `flops` is a rough count for real arithmetic, by which to show progress.
         """
-        return self.site.run(operation, lambda plan: steps(), flops_in(self.dtype, flops))
+        return self.executor.run(operation, lambda plan: steps(), flops_in(self.dtype, flops))
 
     def over_all_workers(self, n: int) -> Setting:
         """With a block that gives every worker some columns of n."""
-        backend, (workers, _) = self.site.backend_name, self.site.resources()
+        backend, (workers, _) = self.executor.backend_name, self.executor.resources()
         width = min(default_width(backend, n, workers), -(-n // (2 * workers)))
         return self._replace(block=self.block or width)
 

@@ -17,9 +17,9 @@ from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Each, over_stack
 from multigpu.dense.stored import Stored
 from multigpu.dense.sweeps import CHOLESKY_SWEEPS, Sweep, lu_sweeps
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand, check_choice
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.operands import as_operand, check_choice
+from multigpu.runtime.execution.retry import one_operation
 
 
 @one_operation()

@@ -19,9 +19,9 @@ from multigpu.dense.polar import rounding_error
 from multigpu.dense.product import product
 from multigpu.dense.setting import Setting
 from multigpu.dense.spreading import Outcome, take
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.regions import Pieces, Region, assemble, bring
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.data.regions import Pieces, Region, assemble, bring
+from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 
 WORKSPACE = 6
 """On one device, in matrices: the one gathered, its copy, and cuSOLVER's four."""
@@ -32,9 +32,9 @@ _LARGEST_SHARE = 0.7
 
 def largest_on_one_device(on: Setting, matrices: int) -> int:
     """The order of a problem that needs room for so many matrices."""
-    _, capacity = on.site.resources()
+    _, capacity = on.executor.resources()
     order = math.isqrt(capacity // (matrices * on.dtype.itemsize))
-    return min(order, _LARGEST_ON_A_GPU) if on.site.backend_name == "cuda" else order
+    return min(order, _LARGEST_ON_A_GPU) if on.executor.backend_name == "cuda" else order
 
 
 def flops(n: int, vectors: bool) -> float:
@@ -108,15 +108,15 @@ def _conquer(on: Setting, matrices: list[Array], vectors: bool) -> list[tuple[Ar
         if not vectors:
             return [(values, None) for values in plan.fetch(stored)]
         rotations = (
-            on.site.array([x], c, on.dtype) for x, c in zip(stored[1::2], grids, strict=True)
+            on.executor.array([x], c, on.dtype) for x, c in zip(stored[1::2], grids, strict=True)
         )
         return list(zip(plan.fetch(stored[::2]), rotations, strict=True))
 
-    return on.site.run("eigh", build) if matrices else []
+    return on.executor.run("eigh", build) if matrices else []
 
 
-def _leaf(backend: Backend, n: int, dtype: DType, parcels: list[Pieces], vectors: bool) -> Outcome:
-    a = assemble(backend, parcels, (n, n), dtype, share=True)
+def _leaf(backend: Backend, n: int, dtype: DType, payloads: list[Pieces], vectors: bool) -> Outcome:
+    a = assemble(backend, payloads, (n, n), dtype, share=True)
     (values, *rotation), _ = eigh(Chunk(backend, (), (), dtype), vectors, a)
     return Outcome(rotation, to_host(values))
 

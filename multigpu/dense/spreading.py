@@ -15,11 +15,9 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.dense.chunk import Chunk
-from multigpu.runtime.lazy import common_chunks
-from multigpu.runtime.operands import common_dtype, is_dask
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Chunks, Plan
-from multigpu.runtime.regions import (
+from multigpu.runtime.data.operands import common_dtype, is_dask
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.data.regions import (
     Pieces,
     Region,
     assemble,
@@ -29,12 +27,14 @@ from multigpu.runtime.regions import (
     regions_of,
     shape_of,
 )
-from multigpu.runtime.site import Where, site_of
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.execution.executor import Executor, executor_of
+from multigpu.runtime.execution.lazy import common_chunks
+from multigpu.runtime.execution.plan import Chunks, Plan
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 
 
 @dataclass
-class Outcome(Parcel):
+class Outcome(DevicePayload):
     results: list[Array]
     report: Any
 
@@ -56,7 +56,7 @@ def over_stack(
     results: Sequence[Each],
     flops: float,
     workspace: int = 0,
-    site: Where | None = None,
+    executor: Executor | None = None,
 ) -> tuple[list[Array], list[tuple[Region, Any]]]:
     """The finished `results`, and each chunk's region and small report.
 
@@ -64,13 +64,13 @@ def over_stack(
     """
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
     operands = [x[(None,) * (len(batch) + 2 - x.ndim)] for x in operands]
-    site, dtype = site or site_of(*operands), common_dtype(*operands)
+    executor, dtype = executor or executor_of(*operands), common_dtype(*operands)
     stored_bytes = dtype.itemsize * sum(math.prod(each.shape) for each in results)
     dtypes = [np.finfo(dtype).dtype if each.real else dtype for each in results]
 
     def build(plan: Plan) -> tuple[list[Array], list[tuple[Region, Any]]]:
         chunks: Chunks = tuple((size,) for size in batch)
-        if site.as_dask and batch and any(map(is_dask, operands)):
+        if executor.as_dask and batch and any(map(is_dask, operands)):
             chunks = common_chunks(operands, (*batch, *operands[0].shape[-2:]), dtype, (-2, -1))[
                 :-2
             ]
@@ -109,10 +109,12 @@ def over_stack(
         for k, own in enumerate(grids, start=1):
             handles[k::step] = plan.as_chunks(handles[k::step], own)
         stored = plan.finish(handles)
-        arrays = [site.array(stored[1 + k :: step], grids[k], dtypes[k]) for k in range(step - 1)]
+        arrays = [
+            executor.array(stored[1 + k :: step], grids[k], dtypes[k]) for k in range(step - 1)
+        ]
         return arrays, list(zip(regions, plan.fetch(stored[::step]), strict=True))
 
-    return site.run(function.__name__.strip("_"), build)
+    return executor.run(function.__name__.strip("_"), build)
 
 
 def _part_of(shape: tuple[int, ...], region: Region) -> Region:

@@ -23,19 +23,21 @@ from multigpu.dense.setting import Setting
 from multigpu.dense.substitution import Pass, Sides
 from multigpu.dense.sweeps import Sweep, adjoint
 from multigpu.errors import SingularMatrixError
-from multigpu.runtime.arrays import asarray, to_numpy
+from multigpu.runtime.data.arrays import asarray, to_numpy
+from multigpu.runtime.data.operands import as_operand, common_dtype, is_dask
+from multigpu.runtime.data.regions import Pieces, bring
+from multigpu.runtime.execution.executor import Executor, executor_of
+from multigpu.runtime.execution.plan import Handle, Plan
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.operands import as_operand, common_dtype, is_dask
-from multigpu.runtime.plan import Handle, Plan
-from multigpu.runtime.regions import Pieces, bring
-from multigpu.runtime.site import Where, site_of
 
 
 class Stored:
     """Finished block columns, where they were made."""
 
-    def __init__(self, site: Where, layout: Layout, columns: list[Handle], dtype: DType) -> None:
-        self.site, self.layout, self.dtype = site, layout, dtype
+    def __init__(
+        self, executor: Executor, layout: Layout, columns: list[Handle], dtype: DType
+    ) -> None:
+        self.executor, self.layout, self.dtype = executor, layout, dtype
         self.least_rcond = float(np.finfo(dtype).eps)
         """Below this, a solve warns."""
         self._columns: list[Handle] | None = columns
@@ -44,10 +46,10 @@ class Stored:
 
     @classmethod
     def factor(cls, on: Setting, method: Method, a: Array, name: str = "a") -> Stored:
-        layout, columns = on.site.run(
+        layout, columns = on.executor.run(
             method.name, lambda plan: factorize(plan, on, method, a, name)
         )
-        return cls(on.site, layout, columns, on.dtype)
+        return cls(on.executor, layout, columns, on.dtype)
 
     @classmethod
     def as_given(cls, on: Setting, a: Array, band: Band) -> Stored:
@@ -64,9 +66,9 @@ class Stored:
                 owner = layout.owner(j)
                 shard = load(plan, source, {owner: [j]}, *loading, apart=not roomy)[owner]
                 columns.append(plan.call(_keep, shard, j, on=owner))
-            return cls(on.site, layout, plan.finish(columns), on.dtype)
+            return cls(on.executor, layout, plan.finish(columns), on.dtype)
 
-        return on.site.run("solve_triangular", store)
+        return on.executor.run("solve_triangular", store)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,16 +83,16 @@ class Stored:
         return self._columns is None
 
     def close(self) -> None:
-        self.site.release(self._columns or [])
+        self.executor.release(self._columns or [])
         self._columns = None
 
     def held(self) -> dict[str, int]:
-        return self.site.held(self.columns)
+        return self.executor.held(self.columns)
 
     def summary(self) -> Summary:
         columns = self.columns
         if self._summary is None:
-            self._summary = self.site.run(
+            self._summary = self.executor.run(
                 "summary", lambda plan: summarize(plan, self.layout, columns, self.dtype)
             )
         return self._summary
@@ -101,16 +103,16 @@ class Stored:
 
     def triangle(self, triangle: Triangle, pivots: Array | None = None) -> Array:
         arguments = self.layout, self.columns, triangle, self.dtype, pivots
-        stored, chunks = self.site.run(
-            "extract", lambda plan: extract(plan, *arguments, in_blocks=self.site.as_dask)
+        stored, chunks = self.executor.run(
+            "extract", lambda plan: extract(plan, *arguments, in_blocks=self.executor.as_dask)
         )
-        return self.site.array(stored, chunks, self.dtype)
+        return self.executor.array(stored, chunks, self.dtype)
 
     def solve(self, b: Any, sweeps: Sequence[Sweep], *, check_condition: bool = True) -> Array:
         b = as_operand(b, "b")
         check_sides(self.shape, b)
         solve = partial(self._solve, sweeps, check_condition)
-        return by_columns(solve, b, self.shape[0], self.site, self.dtype)
+        return by_columns(solve, b, self.shape[0], self.executor, self.dtype)
 
     def inverse(self, sweeps: Sequence[Sweep]) -> Array:
         if self.shape[0] != self.shape[1]:
@@ -137,20 +139,24 @@ class Stored:
     def sweep(
         self, sweeps: Sequence[Sweep], b: Array, sides: Sides, *, probe: bool = False
     ) -> tuple[Array, Suspicion | None]:
-        site = self.site if b is None else site_of(b, factor=self.site)
+        executor = self.executor if b is None else executor_of(b, factor=self.executor)
         eps = self.least_rcond if probe else None
 
         def build(plan: Plan) -> tuple[Array, Suspicion | None]:
-            columns = self.columns if site.backend is self.site.backend else self._copy_to(plan)
+            columns = (
+                self.columns if executor.backend is self.executor.backend else self._copy_to(plan)
+            )
             through, suspicion = Pass(self.layout, columns[: self.layout.panels], sweeps), None
-            if not (site.as_dask and columns and sides.columns > self.layout.widths[0]):
+            if not (executor.as_dask and columns and sides.columns > self.layout.widths[0]):
                 stored, chunks, suspicion = substitution.few(plan, through, b, sides, eps)
-                return site.array(stored, chunks, sides.dtype), suspicion
+                return executor.array(stored, chunks, sides.dtype), suspicion
             if probe:
                 suspicion = substitution.few(plan, through, None, self.identity(0, 0), eps)[2]
-            return site.array(*substitution.many(plan, through, b, sides), sides.dtype), suspicion
+            return executor.array(
+                *substitution.many(plan, through, b, sides), sides.dtype
+            ), suspicion
 
-        return site.run("solve", build)
+        return executor.run("solve", build)
 
     def _confirm(self, suspicion: Suspicion, sweeps: Sequence[Sweep]) -> float:
         """The reciprocal condition number, from one solve with the adjoint."""
@@ -203,19 +209,19 @@ def _adopt(
 
 
 def by_columns(
-    function: Callable[[Array], Array], b: Array, rows: int, factor: Where, dtype: DType
+    function: Callable[[Array], Array], b: Array, rows: int, factor: Executor, dtype: DType
 ) -> Array:
     """Apply a factor's `function` of columns, whose results have `rows`, to a stack as well."""
     if b.ndim <= 2:
         return function(b)
     *batch, n, k = b.shape
-    site = site_of(b, factor=factor)
+    executor = executor_of(b, factor=factor)
     if not b.size:
-        meta = site.meta(b.ndim, common_dtype(np.empty(0, dtype), b))
+        meta = executor.meta(b.ndim, common_dtype(np.empty(0, dtype), b))
         x = np.zeros_like(meta, shape=(*batch, rows, k))
-        return asarray(x) if site.as_dask else x
+        return asarray(x) if executor.as_dask else x
     if is_dask(b):  # so that reshaping joins no chunks
         b = b.rechunk((tuple(filter(None, b.chunks[0])), *[-1] * (b.ndim - 1)), method="tasks")
     x = function(b.transpose(len(batch), *range(len(batch)), len(batch) + 1).reshape(n, -1))
     x = x.reshape(rows, *batch, k).transpose(*range(1, len(batch) + 1), 0, len(batch) + 1)
-    return asarray(x) if site.as_dask else x
+    return asarray(x) if executor.as_dask else x

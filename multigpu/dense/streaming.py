@@ -11,8 +11,8 @@ from typing import NamedTuple
 from multigpu.backend.protocol import Backend
 from multigpu.dense.columns import Column, Panel, Shard
 from multigpu.errors import SingularMatrixError
-from multigpu.runtime.plan import Handle, Plan
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.execution.plan import Handle, Plan
+from multigpu.runtime.monitoring.telemetry import Work
 
 STEPS_AHEAD = 2
 """How many steps' updates a worker may have queued. Each keeps a panel in memory."""

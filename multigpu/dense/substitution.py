@@ -19,11 +19,11 @@ from multigpu.dense.loading import Reading, checked, copy_column, load
 from multigpu.dense.streaming import STEPS_AHEAD, Step, gate_after, lend, stream
 from multigpu.dense.sweeps import Sweep
 from multigpu.errors import SingularMatrixError
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.data.regions import Pieces, Region, bring
+from multigpu.runtime.execution.plan import Chunks, Handle, Plan, Source
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Chunks, Handle, Plan, Source
-from multigpu.runtime.regions import Pieces, Region, bring
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.monitoring.telemetry import Work
 
 
 class Sides(NamedTuple):
@@ -42,14 +42,14 @@ class Sides(NamedTuple):
         return Source(((0,), (0,)), {}) if self.rows is None else plan.source(b)
 
     def column(
-        self, backend: Backend, region: Region, parcels: list[Pieces], spare: int = 0
+        self, backend: Backend, region: Region, payloads: list[Pieces], spare: int = 0
     ) -> Column:
         if self.vector:
-            parcels = [
-                Pieces([((*w, slice(0, 1)), x[:, None]) for w, x in p.items]) for p in parcels
+            payloads = [
+                Pieces([((*w, slice(0, 1)), x[:, None]) for w, x in p.items]) for p in payloads
             ]
         reading = Reading(self.name, WHOLE, self.dtype)
-        column, sums = copy_column(backend, reading, region, parcels, spare)
+        column, sums = copy_column(backend, reading, region, payloads, spare)
         if (given := self.rows or 0) < len(column.data):
             column.data.T[:, given:] = 0
         if self.rows is None:
@@ -74,7 +74,7 @@ class Pass(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Traveller(Parcel):
+class _Traveller(DevicePayload):
     """Right-hand sides on their way through the sweeps, after `step` columns."""
 
     shrinks = True
@@ -128,9 +128,9 @@ def few(
 
 
 def _start(
-    backend: Backend, sides: Sides, region: Region, parcels: list[Pieces], probes: int
+    backend: Backend, sides: Sides, region: Region, payloads: list[Pieces], probes: int
 ) -> _Traveller:
-    return _Traveller(sides.column(backend, region, parcels, probes).data)
+    return _Traveller(sides.column(backend, region, payloads, probes).data)
 
 
 def _advance(

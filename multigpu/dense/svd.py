@@ -18,10 +18,10 @@ from multigpu.dense.qr import factor_qr
 from multigpu.dense.setting import Setting
 from multigpu.dense.spectrum import largest_on_one_device
 from multigpu.dense.spreading import Each, over_stack
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.immediate import ProcessSite
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.operands import as_operand
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.immediate import ProcessExecutor
+from multigpu.runtime.execution.retry import one_operation
 
 _WORKSPACE = 10
 """On one device, in matrices, beside the results: three copies, and cuSOLVER's five and two."""
@@ -91,7 +91,7 @@ def decompose(on: Setting, a: Array, *, vectors: bool) -> tuple[Array, Array, Ar
     results = [Each((k,), real=True), Each((m, k)), Each((k, n))][: 3 if vectors else 1]
     s, *pair = over_stack(
         _svd, [a], vectors, results=results, flops=(14 if vectors else 4) * max(m, n) * k**2,
-        workspace=_WORKSPACE * m * n, site=on.site,
+        workspace=_WORKSPACE * m * n, executor=on.executor,
     )[0]  # fmt: skip
     return (pair[0], s, pair[1]) if vectors else (None, s, None)
 
@@ -118,7 +118,7 @@ def _svd(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
         a = chunk.copied(a.swapaxes(1, 2)) if m < n else a
         u, s, vh, declined = backend.svd_stack(a, vectors=vectors)
         for i in declined:  # large, and close to singular
-            on = Setting(ProcessSite(backend), a.dtype)
+            on = Setting(ProcessExecutor(backend), a.dtype)
             own = (
                 by_polar(on, a[i], vectors=vectors)
                 if m == n

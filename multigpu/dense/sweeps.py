@@ -9,7 +9,7 @@ from typing import ClassVar
 from multigpu.backend.protocol import Backend, DType, Trans
 from multigpu.dense.columns import Column
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from multigpu.dense.loading import Reading
 from multigpu.dense.operand import View, multiply
 from multigpu.dense.setting import LOPSIDED, Setting
 from multigpu.dense.spreading import Outcome, take
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.operands import common_dtype, is_dask
-from multigpu.runtime.plan import CLIENT, Plan, Source
-from multigpu.runtime.regions import Pieces, Region, bring, even_sizes, holders_of, spans
-from multigpu.runtime.site import site_of
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.operands import common_dtype, is_dask
+from multigpu.runtime.data.regions import Pieces, Region, bring, even_sizes, holders_of, spans
+from multigpu.runtime.execution.executor import executor_of
+from multigpu.runtime.execution.plan import CLIENT, Plan, Source
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 
 _WIDEST = 4096
 _CHILDREN = 8
@@ -54,7 +54,7 @@ class Tree(WithPlainR[list[_Level]]):
 
     def held(self) -> dict[str, int]:
         levels, r = unless_closed(self._parts)
-        return self.site.held([r, *(level.q for level in levels)])
+        return self.executor.held([r, *(level.q for level in levels)])
 
     def q(self, *, last_use: bool = False) -> Array:
         *lower, top = unless_closed(self._parts)[0]
@@ -69,7 +69,7 @@ class Tree(WithPlainR[list[_Level]]):
     def times(self, c: Array, name: str, *, adjoint: bool) -> Array:
         """Q c or Q^H c, for a vector or a matrix."""
         levels = unless_closed(self._parts)[0]
-        on = Setting(site_of(c, factor=self.site), common_dtype(self, c))
+        on = Setting(executor_of(c, factor=self.executor), common_dtype(self, c))
         x = c[:, None] if c.ndim == 1 else c
         for level in levels if adjoint else reversed(levels):
             x = _times_level(on, level, x, name, adjoint=adjoint)
@@ -84,7 +84,7 @@ def _copy(x: Array) -> Array:
 def _runs(plan: Plan, on: Setting, source: Source, least: int) -> list[tuple[int, str]]:
     """Each leaf's height and worker. Neighbouring chunks that lie together are joined."""
     m, n = map(sum, source.chunks)
-    if not on.site.as_dask:
+    if not on.executor.as_dask:
         return [(m, plan.workers[0])]
     stays = len(source.blocks) == 1 and source.blocks[0, 0][1] != CLIENT and not on.block
     if len(source.chunks[0]) == 1 and not stays:
@@ -134,14 +134,14 @@ def _factor_level(on: Setting, a: Array, name: str, least: int) -> tuple[_Level,
             rs.append(plan.call(take, leaf, 1, on=worker, priority=1))
         of_q, of_r = (heights, (n,)), ((n,) * len(runs), (n,))
         stored = plan.finish([*plan.as_chunks(qs, of_q), *plan.as_chunks(rs, of_r)])
-        q = on.site.array(stored[: len(runs)], of_q, on.dtype)
-        return _Level(q, heights), on.site.array(stored[len(runs) :], of_r, on.dtype)
+        q = on.executor.array(stored[: len(runs)], of_q, on.dtype)
+        return _Level(q, heights), on.executor.array(stored[len(runs) :], of_r, on.dtype)
 
-    return on.site.run("qr", build)
+    return on.executor.run("qr", build)
 
 
-def _leaf(backend: Backend, reading: Reading, region: Region, parcels: list[Pieces]) -> Outcome:
-    return Outcome(list(thin_qr(backend, reading.column(backend, region, parcels).data)), None)
+def _leaf(backend: Backend, reading: Reading, region: Region, payloads: list[Pieces]) -> Outcome:
+    return Outcome(list(thin_qr(backend, reading.column(backend, region, payloads).data)), None)
 
 
 def _times_level(on: Setting, level: _Level, c: Array, name: str, *, adjoint: bool) -> Array:
@@ -167,9 +167,9 @@ def _times_level(on: Setting, level: _Level, c: Array, name: str, *, adjoint: bo
             arguments = block, reading, region, adjoint, *pieces
             handles.append(plan.call(_times, *arguments, on=worker, work=work))
         chunks = made, (count,)
-        return on.site.array(plan.finish(plan.as_chunks(handles, chunks)), chunks, on.dtype)
+        return on.executor.array(plan.finish(plan.as_chunks(handles, chunks)), chunks, on.dtype)
 
-    return on.site.run("apply_q", build)
+    return on.executor.run("apply_q", build)
 
 
 def _times(

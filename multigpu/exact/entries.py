@@ -15,25 +15,25 @@ from scipy.sparse import issparse
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import gpu_of
 from multigpu.exact.sizes import check_shape
-from multigpu.runtime.arrays import to_numpy
-from multigpu.runtime.operands import as_operand, is_dask
-from multigpu.runtime.site import Where, site_of
-from multigpu.runtime.warning import warn
+from multigpu.runtime.data.arrays import to_numpy
+from multigpu.runtime.data.operands import as_operand, is_dask
+from multigpu.runtime.execution.executor import Executor, executor_of
+from multigpu.runtime.monitoring.warning import warn
 
 _FLOATS = float, np.floating
 _REALS: tuple[type[Any], ...] = numbers.Real, Decimal, np.bool_
 
 
-def read(a: Any) -> tuple[Array, Where]:
+def read(a: Any) -> tuple[Array, Executor]:
     """`a` as int64, or as Python integers if it needs them, and where its work belongs."""
     if not hasattr(a, "shape"):
         a = np.array(a, object)  # left to itself, NumPy makes floats of [2**63, -1]
     check_shape(tuple(a.shape))
     if type(a).__module__.startswith("cupyx.scipy.sparse"):
-        return _from_sparse(a.get()), site_of(a.data)
+        return _from_sparse(a.get()), executor_of(a.data)
     if issparse(a):
         matrix = _from_sparse(a)
-        return matrix, site_of(matrix)
+        return matrix, executor_of(matrix)
     if hasattr(a, "todense"):
         a = a.todense()
     elif hasattr(a, "iloc"):
@@ -47,7 +47,7 @@ def read(a: Any) -> tuple[Array, Where]:
         host = to_numpy(a)
     check_shape(host.shape)  # a lazy array may not have known it
     values = _integers(host.ravel(), lambda i: divmod(i, host.shape[1]))
-    return values.reshape(host.shape), site_of(a)
+    return values.reshape(host.shape), executor_of(a)
 
 
 def _from_sparse(a: Any) -> Array:

@@ -25,10 +25,10 @@ from multigpu.backend.select import to_host
 from multigpu.errors import MultiGPUError
 from multigpu.exact.echelon import Solutions, split
 from multigpu.exact.sizes import minor_bits
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.regions import even_sizes
-from multigpu.runtime.site import Where
-from multigpu.runtime.telemetry import Work
+from multigpu.runtime.data.regions import even_sizes
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import Work
 
 _ATTEMPTS = 3
 _FEW_PRIMES = 4
@@ -37,9 +37,9 @@ _TASK_WORDS = 2**27
 """A task takes about this many residues at most."""
 
 
-def by_primes(a: Array, site: Where) -> Solutions:
+def by_primes(a: Array, executor: Executor) -> Solutions:
     for _ in range(_ATTEMPTS):
-        if (solutions := _attempt(a, site)) is not None:
+        if (solutions := _attempt(a, executor)) is not None:
             return solutions
     raise MultiGPUError(
         f"the null space failed its proof {_ATTEMPTS} times, which points to a faulty device; "
@@ -47,7 +47,7 @@ def by_primes(a: Array, site: Where) -> Solutions:
     )
 
 
-def _attempt(a: Array, site: Where) -> Solutions | None:
+def _attempt(a: Array, executor: Executor) -> Solutions | None:
     rows, pivots, free = guess_pivots(a, random_prime())
     if not len(pivots):
         return None  # the prime divides every entry
@@ -66,8 +66,8 @@ def _attempt(a: Array, site: Where) -> Solutions | None:
                 return None  # more primes divide det B than can
             primes = integers.primes(tried, wanted - len(lucky))
             tried += len(primes)
-            lucky |= eliminate(site, independent, primes)
-        if (limbs := rebuild(site, system, lucky)) is not None:
+            lucky |= eliminate(executor, independent, primes)
+        if (limbs := rebuild(executor, system, lucky)) is not None:
             vectors = np.vstack([from_limbs(part) for part in limbs])
             is_echelon = not vectors[:, :-1][pivots > free[:, None]].any()
             if is_echelon and vectors[:, -1].all():
@@ -93,12 +93,12 @@ def guess_pivots(a: Array, prime: int) -> tuple[Array, Array, Array]:
     return np.array(rows, int), *split(a.shape[1], pivots)
 
 
-def eliminate(site: Where, system: Array, primes: list[int]) -> dict[int, Array]:
+def eliminate(executor: Executor, system: Array, primes: list[int]) -> dict[int, Array]:
     """The vectors' residues by prime, but for the unlucky primes, which divide det B."""
     columns, rows, _ = system.shape
-    shares = _shares(site, len(primes), columns * rows)
+    shares = _shares(executor, len(primes), columns * rows)
     flops = rows**2 * (2 * columns - rows)
-    parts = _spread(site, _eliminate, system, shares, lambda share: primes[share], flops)
+    parts = _spread(executor, _eliminate, system, shares, lambda share: primes[share], flops)
     residues = (vectors for part in parts for vectors in part)
     return {prime: x for prime, x in zip(primes, residues, strict=True) if x[0, -1]}
 
@@ -107,16 +107,16 @@ def _eliminate(backend: Backend, system: Array, primes: list[int]) -> Array:
     return to_host(backend.modular().solve(backend.asarray(system), primes))
 
 
-def rebuild(site: Where, system: Array, lucky: dict[int, Array]) -> list[Array] | None:
+def rebuild(executor: Executor, system: Array, lucky: dict[int, Array]) -> list[Array] | None:
     """The vectors as limbs, in groups, if they all solve the system."""
     free, terms = next(iter(lucky.values())).shape
 
     def group(share: slice) -> tuple[slice, list[int], Array]:
         return share, list(lucky), np.stack([x[share] for x in lucky.values()])
 
-    shares = _shares(site, free, len(lucky) * terms)
+    shares = _shares(executor, free, len(lucky) * terms)
     flops = 2 * len(lucky) * terms * (len(lucky) + system.shape[1])
-    parts = _spread(site, _rebuild, system, shares, group, flops)
+    parts = _spread(executor, _rebuild, system, shares, group, flops)
     return None if any(part is None for part in parts) else parts
 
 
@@ -129,15 +129,15 @@ def _rebuild(backend: Backend, system: Array, group: tuple[slice, list[int], Arr
     return to_host(limbs) if proved else None
 
 
-def _shares(site: Where, count: int, words_each: int) -> list[slice]:
+def _shares(executor: Executor, count: int, words_each: int) -> list[slice]:
     """Equally many for each worker."""
-    workers, _ = site.resources()
+    workers, _ = executor.resources()
     tasks = workers * -(-count * words_each // (workers * _TASK_WORDS))
     return [slice(*ends) for ends in pairwise((0, *accumulate(even_sizes(count, tasks))))]
 
 
 def _spread(
-    site: Where,
+    executor: Executor,
     task: Callable[..., Array],
     system: Array,
     shares: Sequence[slice],
@@ -156,4 +156,4 @@ def _spread(
             calls.append(plan.call(task, *arguments, on=worker, work=work, movable=True))
         return plan.fetch(plan.finish(calls))
 
-    return site.run("integer_nullspace", build)
+    return executor.run("integer_nullspace", build)

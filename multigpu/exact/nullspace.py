@@ -14,8 +14,8 @@ from multigpu.exact.entries import read
 from multigpu.exact.lattice import saturated
 from multigpu.exact.multimodular import by_primes
 from multigpu.exact.sizes import check_growth
-from multigpu.runtime.naming import one_operation
-from multigpu.runtime.site import Where
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.retry import one_operation
 
 
 @one_operation()
@@ -57,9 +57,9 @@ def integer_nullspace(a: Any, *, lattice: bool = True) -> Array:
     return basis_at(*read(a), lattice=lattice)
 
 
-def basis_at(a: Array, site: Where, *, lattice: bool) -> Array:
+def basis_at(a: Array, executor: Executor, *, lattice: bool) -> Array:
     if not a.any():
         return np.identity(a.shape[1], object)
     check_growth(a)
-    solutions = (by_flint(a) if site.backend is CPU else by_primes(a, site)).primitive()
+    solutions = (by_flint(a) if executor.backend is CPU else by_primes(a, executor)).primitive()
     return saturated(solutions) if lattice and len(solutions.free) else solutions.columns()

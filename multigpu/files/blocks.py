@@ -17,15 +17,15 @@ from distributed import Future
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import CPU, is_cupy, to_host
 from multigpu.files.chunking import whole_of
-from multigpu.runtime.cluster import current_workers
-from multigpu.runtime.lazy import chunked_like
-from multigpu.runtime.operands import is_dask
-from multigpu.runtime.plan import grid
-from multigpu.runtime.plugin import run_task
-from multigpu.runtime.regions import Region, regions_of, shape_of, spans
-from multigpu.runtime.site import site_of
-from multigpu.runtime.telemetry import Label, Work
-from multigpu.runtime.workers import Workers
+from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.cluster.plugin import run_task
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.data.regions import Region, regions_of, shape_of, spans
+from multigpu.runtime.execution.executor import executor_of
+from multigpu.runtime.execution.lazy import chunked_like
+from multigpu.runtime.execution.plan import grid
+from multigpu.runtime.monitoring.telemetry import Label, Work
 
 Notes = dict[str, float]
 """What was found out about one chunk."""
@@ -67,8 +67,8 @@ def write_blocks(x: Array, target: Target, watch: Watch = UNWATCHED) -> list[Not
         return [_write(CPU, target, watch.inspect, x.dtype, whole_of(x.shape), to_host(x))]
     import dask.array as da
 
-    site = site_of(x)
-    operands = [chunked_like(site, operand, x.chunks) for operand in watch.operands]
+    executor = executor_of(x)
+    operands = [chunked_like(executor, operand, x.chunks) for operand in watch.operands]
     task = partial(_write_chunk, target, watch.inspect, x.dtype, list(map(spans, x.chunks)))
     ones, name = tuple((1,) * count for count in x.numblocks), f"save-{uuid.uuid4().hex}"
     meta = np.empty((0,) * x.ndim)

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from typing import Any, TypeVar
 
-from multigpu.runtime.plan import Chunks
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.regions import Region
+from multigpu.runtime.execution.plan import Chunks
 
 Shape = tuple[int, ...]
 Item = TypeVar("Item")

@@ -26,9 +26,9 @@ from multigpu.files.chunking import Shape, whole_of
 from multigpu.files.on_disk import chunk_shape, lazily
 from multigpu.files.zarr_reader import ZarrFile, description_of, open_node
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked, finish_group
-from multigpu.runtime.cluster import current_workers
-from multigpu.runtime.cluster_site import ClusterSite
-from multigpu.runtime.immediate import ProcessSite
+from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.execution.immediate import ProcessExecutor
 
 _KINDS = {"Cholesky": Cholesky, "LU": LU, "QR": QR, "LDL": LDL}
 _DTYPES = "float32", "float64", "complex64", "complex128"
@@ -65,7 +65,7 @@ class SavedFactor:
     def load(self, block: int | None) -> Factor[Any]:
         """Onto the current cluster, or else into this process."""
         team, (m, n), k = current_workers(), self._shape, min(self._shape)
-        on = Setting(ClusterSite(team) if team else ProcessSite(CPU), self._dtype, block)
+        on = Setting(ClusterExecutor(team) if team else ProcessExecutor(CPU), self._dtype, block)
 
         def matrix(name: str, shape: Shape) -> Array:
             file = self._member(name, shape, self._dtype)

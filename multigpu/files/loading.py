@@ -14,7 +14,7 @@ from multigpu.files.folder import draft_of
 from multigpu.files.npy import NpyFile
 from multigpu.files.on_disk import chunk_shape, lazily
 from multigpu.files.zarr_reader import ZarrFile, description_of, open_node
-from multigpu.runtime.operands import check_choice
+from multigpu.runtime.data.operands import check_choice
 
 
 def load(

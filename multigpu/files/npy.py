@@ -23,8 +23,8 @@ from multigpu.files.blocks import Notes
 from multigpu.files.chunking import PIECE_BYTES, Shape, grown, in_threads, tiles, within
 from multigpu.files.on_disk import Stamp, check_header, not_shared
 from multigpu.files.strided import Strided
-from multigpu.runtime.regions import Region, shape_of
-from multigpu.runtime.warning import warn
+from multigpu.runtime.data.regions import Region, shape_of
+from multigpu.runtime.monitoring.warning import warn
 
 _LONGEST_HEADER = 2**14
 

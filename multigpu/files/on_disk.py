@@ -14,11 +14,11 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.errors import FormatError
 from multigpu.files.chunking import CHUNK_BYTES, Shape, grown
-from multigpu.runtime.cluster import current_workers
-from multigpu.runtime.cluster_site import ClusterSite
-from multigpu.runtime.plugin import run_task
-from multigpu.runtime.regions import Region, shape_of, spans
-from multigpu.runtime.telemetry import Label, Work
+from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.cluster.plugin import run_task
+from multigpu.runtime.data.regions import Region, shape_of, spans
+from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.monitoring.telemetry import Label, Work
 
 MOST_BYTES = 2**46
 _LARGEST_WHOLE_MATRIX = 2**30
@@ -86,7 +86,9 @@ def lazily(file: OnDisk, chunks: Any) -> Array:
 
     chunks, ndim = da.core.normalize_chunks(chunks, file.shape, dtype=file.dtype), len(file.shape)
     team = current_workers()
-    meta = ClusterSite(team).meta(ndim, file.dtype) if team else np.empty((0,) * ndim, file.dtype)
+    meta = (
+        ClusterExecutor(team).meta(ndim, file.dtype) if team else np.empty((0,) * ndim, file.dtype)
+    )
     task = partial(_read_chunk, file, [spans(sizes) for sizes in chunks])
     return da.map_blocks(task, chunks=chunks, meta=meta, name=f"load-{uuid.uuid4().hex}")
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from multigpu.backend.protocol import Array
 from multigpu.files.chunking import PIECE_BYTES, Shape
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.regions import Region
 
 _PAGE = 4096
 

@@ -24,7 +24,7 @@ from multigpu.files.text import (
     lines_of,
     spelled,
 )
-from multigpu.runtime.facts import counted
+from multigpu.runtime.monitoring.formatting import counted
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 

@@ -19,7 +19,7 @@ from multigpu.backend.protocol import Array
 from multigpu.errors import FormatError
 from multigpu.files.chunking import whole_of
 from multigpu.files.on_disk import Stamp, check_header
-from multigpu.runtime.regions import Region, shape_of
+from multigpu.runtime.data.regions import Region, shape_of
 
 ATTRIBUTE = "multigpu"
 FORMAT = 1

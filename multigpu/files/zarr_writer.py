@@ -24,8 +24,8 @@ from multigpu.files.blocks import Notes
 from multigpu.files.folder import Draft
 from multigpu.files.on_disk import not_shared
 from multigpu.files.zarr_reader import ATTRIBUTE, CHECKSUM_BYTES, FORMAT
-from multigpu.runtime.operands import is_dask
-from multigpu.runtime.regions import Region
+from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.data.regions import Region
 
 
 def evenly_chunked(x: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from multigpu.runtime.immediate import HERE
+from multigpu.runtime.execution.immediate import HERE
 
 
 class Event(NamedTuple):

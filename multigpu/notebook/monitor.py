@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from multigpu.runtime.cluster import Cluster, workers_for
-from multigpu.runtime.workers import Workers
+from multigpu.runtime.cluster.cluster import Cluster, workers_for
+from multigpu.runtime.cluster.workers import Workers
 
 _panels: WeakKeyDictionary[Workers, ref[Any]] = WeakKeyDictionary()
 

@@ -6,7 +6,7 @@ from multigpu.notebook.markup import Html, joined, tag
 from multigpu.notebook.pictures import bar, colour, matrix_map, residual_curve
 from multigpu.notebook.roster import roster
 from multigpu.notebook.watcher import Progress, Watcher
-from multigpu.runtime.facts import counted, describe_devices, in_seconds, per_second
+from multigpu.runtime.monitoring.formatting import counted, describe_devices, in_seconds, per_second
 
 _ERROR_LENGTH = 400
 

@@ -11,8 +11,8 @@ from IPython import get_ipython
 
 from multigpu.errors import WorkerLostError
 from multigpu.notebook import page
-from multigpu.notebook.watcher import HEARTBEAT_SECONDS, Vitals, Watcher
-from multigpu.runtime.workers import Workers
+from multigpu.notebook.watcher import HEARTBEAT_SECONDS, Metrics, Watcher
+from multigpu.runtime.cluster.workers import Workers
 
 _ADVICE = (
     '<span class="mg-faint" title="A Cancel button needs ipykernel 7, and JupyterLab 4.4 with its '
@@ -31,7 +31,7 @@ def clicks_arrive_while_a_cell_runs() -> bool:
 class Panel(ipywidgets.VBox):
     def __init__(self, team: Workers) -> None:
         self._team, self._watcher = team, Watcher()
-        self._closings, self._vitals = team.closings, Vitals()
+        self._closings, self._metrics = team.closings, Metrics()
         self._over, self._lock = threading.Event(), threading.RLock()
         self._heading = ipywidgets.HTML(layout={"flex": "1 1 auto"})
         self._body, self._advice = ipywidgets.HTML(), ipywidgets.HTML(_ADVICE)
@@ -78,10 +78,10 @@ class Panel(ipywidgets.VBox):
     def _refresh(self) -> None:
         notice, operations = "", self._team.activity.operations()
         try:
-            self._vitals = self._team.vitals()
+            self._metrics = self._team.metrics()
         except (WorkerLostError, OSError, RuntimeError):
             notice = "no answer from the scheduler"
-        self._watcher.update(self._vitals, operations)
+        self._watcher.update(self._metrics, operations)
         with self._lock:
             if self._over.is_set():
                 return

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from multigpu.notebook.markup import Html, tag
 from multigpu.notebook.watcher import SAMPLES
-from multigpu.runtime.activity import Drawing
-from multigpu.runtime.telemetry import Curve
+from multigpu.runtime.monitoring.activity import Drawing
+from multigpu.runtime.monitoring.telemetry import Curve
 
 _MAP_PIXELS = 150
 _CURVE_PIXELS, _LABEL_PIXELS, _DEEPEST = (220, 110), 36, -20

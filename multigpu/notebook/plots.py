@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from multigpu.notebook.events import Event
-from multigpu.runtime.immediate import HERE
+from multigpu.runtime.execution.immediate import HERE
 
 _STREAMS = "main", "panel", "update 1", "update 2", "transfers"
 _KINDS = 9

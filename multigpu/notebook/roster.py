@@ -7,7 +7,7 @@ from itertools import groupby
 from multigpu.notebook.markup import Html, joined, tag
 from multigpu.notebook.pictures import bar, colour, sparkline
 from multigpu.notebook.watcher import Worker
-from multigpu.runtime.facts import device_of, in_bytes, per_second
+from multigpu.runtime.monitoring.formatting import device_of, in_bytes, per_second
 
 _MOST_ROWS = 12
 _UNITS = {"flops": "FLOP", "received": "B"}

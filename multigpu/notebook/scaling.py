@@ -18,12 +18,12 @@ from dask import is_dask_collection
 from distributed import Future, futures_of
 
 from multigpu.files.output import writing
-from multigpu.runtime.cluster import workers_for
-from multigpu.runtime.facts import counted, device_of
-from multigpu.runtime.operands import positive_integer
-from multigpu.runtime.supervisor import progress
-from multigpu.runtime.warning import warn
-from multigpu.runtime.workers import Workers
+from multigpu.runtime.cluster.cluster import workers_for
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.operands import positive_integer
+from multigpu.runtime.execution.supervisor import progress
+from multigpu.runtime.monitoring.formatting import counted, device_of
+from multigpu.runtime.monitoring.warning import warn
 
 _PACKAGES = [
     "multigpu",

@@ -12,12 +12,12 @@ from typing import Any, Self
 from multigpu.errors import WorkerLostError
 from multigpu.files.output import writing
 from multigpu.notebook.events import Event, events_of, for_chrome
-from multigpu.runtime.cluster import before_closing, current_workers
-from multigpu.runtime.immediate import HERE, local_recorder
-from multigpu.runtime.plugin import ask
-from multigpu.runtime.telemetry import HISTORY, Recorder
-from multigpu.runtime.warning import warn
-from multigpu.runtime.workers import Workers
+from multigpu.runtime.cluster.cluster import before_closing, current_workers
+from multigpu.runtime.cluster.plugin import ask
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.execution.immediate import HERE, local_recorder
+from multigpu.runtime.monitoring.telemetry import HISTORY, Recorder
+from multigpu.runtime.monitoring.warning import warn
 
 _PATIENCE_SECONDS = 10
 Histories = dict[str, dict[str, Any]]

@@ -9,9 +9,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from multigpu.runtime.activity import Drawing, Operation
-from multigpu.runtime.telemetry import Curve
-from multigpu.runtime.vitals import flops_done
+from multigpu.runtime.monitoring.activity import Drawing, Operation
+from multigpu.runtime.monitoring.metrics import flops_done
+from multigpu.runtime.monitoring.telemetry import Curve
 
 SAMPLES, HEARTBEAT_SECONDS = 60, 0.5
 _SMOOTHING = 3
@@ -23,7 +23,7 @@ _BRIEF_SECONDS = 1
 """An operation that only moves data is listed if it takes longer."""
 _LAZY_SECONDS = 3
 
-Vitals = dict[str, dict[str, Any]]
+Metrics = dict[str, dict[str, Any]]
 
 
 @dataclass
@@ -104,10 +104,10 @@ class Watcher:
         self._numbers = itertools.count()
         self._done: dict[str, float] = {}
 
-    def update(self, vitals: Vitals, operations: list[Operation]) -> None:
-        vitals = {address: own for address, own in vitals.items() if "time" in own}
-        self._update_workers(vitals)
-        jobs = [(name, job) for own in vitals.values() for name, job in own["jobs"].items()]
+    def update(self, metrics: Metrics, operations: list[Operation]) -> None:
+        metrics = {address: own for address, own in metrics.items() if "time" in own}
+        self._update_workers(metrics)
+        jobs = [(name, job) for own in metrics.values() for name, job in own["jobs"].items()]
         curves = {name: Curve(*job["curve"]) for name, job in jobs if "curve" in job}
         if solver := next((o for o in reversed(operations) if o.id in curves), None):
             self.curve = solver.name, curves[solver.id]
@@ -117,8 +117,8 @@ class Watcher:
         ended = [o for o in worth if o.ended is not None][-_ENDED:]
         shown = [*reversed(ended + [o for o in worth if o.ended is None])]
         # Workers forget old jobs, and take theirs along when they die.
-        self._done = {o.id: max(flops_done(vitals, o.id), self._done.get(o.id, 0)) for o in shown}
-        self.operations = self._lazy_progress(vitals, jobs) + [
+        self._done = {o.id: max(flops_done(metrics, o.id), self._done.get(o.id, 0)) for o in shown}
+        self.operations = self._lazy_progress(metrics, jobs) + [
             Progress(o.name, o.state, o.seconds, self._flops(o), o.flops, o.error) for o in shown
         ]
         if drawn := next((o for o in reversed(operations) if o.drawing), None):
@@ -131,14 +131,14 @@ class Watcher:
             else min(self._done[operation.id], operation.flops or math.inf)
         )
 
-    def _update_workers(self, vitals: Vitals) -> None:
-        first, present = not self.workers, {own["worker"] for own in vitals.values()}
+    def _update_workers(self, metrics: Metrics) -> None:
+        first, present = not self.workers, {own["worker"] for own in metrics.values()}
         for name, worker in self.workers.items():
             if name not in present and worker.trouble != "lost":
                 worker.trouble = "lost"
                 self._note(f"worker {name} was lost")
         for address, own in sorted(
-            vitals.items(), key=lambda w: (len(w[1]["worker"]), w[1]["worker"])
+            metrics.items(), key=lambda w: (len(w[1]["worker"]), w[1]["worker"])
         ):
             name, known = own["worker"], self.workers.get(own["worker"])
             if not known or known.address != address:
@@ -155,11 +155,11 @@ class Watcher:
     def _note(self, event: str) -> None:
         self.events.append(f"{time.strftime('%H:%M:%S')} {event}")
 
-    def _lazy_progress(self, vitals: Vitals, jobs: list[tuple[str, Any]]) -> list[Progress]:
+    def _lazy_progress(self, metrics: Metrics, jobs: list[tuple[str, Any]]) -> list[Progress]:
         now, before, listed = time.monotonic(), self._lazy, []
         self._lazy = {}
         for name, job in {name: job for name, job in jobs if "lazy" in job}.items():
-            flops = flops_done(vitals, name)
+            flops = flops_done(metrics, name)
             # What is there at the first look happened before the monitor began.
             seen = _LazyJob(flops) if before is None else before.get(name, _LazyJob(0))
             seen.observe(flops, now)

@@ -10,15 +10,15 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.site import Where
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import csr, moving
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributed_csr import DistributedCsr, joined
 from multigpu.sparse.distributing import from_pieces
 from multigpu.sparse.partition import ranges
-from multigpu.sparse.spread import Spread, joined
 
 _PRODUCTS_AT_ONCE = 2**26
 """cuSPARSE's workspace grows with the multiplications, not with the result."""
@@ -26,13 +26,13 @@ _PRODUCTS_AT_ONCE = 2**26
 
 def scaled(
     plan: Plan,
-    a: Spread,
+    a: DistributedCsr,
     dtype: DType,
     *,
     times: complex = 1,
     over: complex = 1,
     conj: bool = False,
-) -> Spread:
+) -> DistributedCsr:
     return a.with_values(plan, a.each(plan, _scale, dtype, times, over, conj), dtype)
 
 
@@ -45,11 +45,13 @@ def _scale(
     return replace(block, matrix=block.matrix._replace(data=data.conj() if conj else data))
 
 
-def added(plan: Plan, site: Where, a: Spread, b: Spread, sign: int) -> Spread:
+def added(
+    plan: Plan, executor: Executor, a: DistributedCsr, b: DistributedCsr, sign: int
+) -> DistributedCsr:
     others = b.rows_at(plan, a.edges, a.homes(plan))
     sums = a.each(plan, _add, others, common_dtype(a, b), sign)
     blocksize = a.blocksize if a.blocksize == b.blocksize else None
-    return from_pieces(plan, site, a.held(plan, sums), blocksize)
+    return from_pieces(plan, executor, a.held(plan, sums), blocksize)
 
 
 def _add(backend: Backend, block: Block, parts: list[Box], dtype: DType, sign: int) -> Box:
@@ -59,7 +61,9 @@ def _add(backend: Backend, block: Block, parts: list[Box], dtype: DType, sign: i
     return Box(widened(csr.select(c, c.data != 0)))
 
 
-def multiplied(plan: Plan, site: Where, a: Spread, b: Spread) -> Spread:
+def multiplied(
+    plan: Plan, executor: Executor, a: DistributedCsr, b: DistributedCsr
+) -> DistributedCsr:
     """Each block of `a` fetches the rows of `b` that its columns meet."""
     homes, dtype = a.homes(plan), common_dtype(a, b)
     shares = [
@@ -69,7 +73,9 @@ def multiplied(plan: Plan, site: Where, a: Spread, b: Spread) -> Spread:
     wanted = [moving.needed(plan, a, shares, rank) for rank in range(len(homes))]
     (r, inner), (other, c) = a.blocksize or (0, 0), b.blocksize or (0, 0)
     blocksize = (r, c) if inner == other > 0 and r * c > 1 else None
-    return from_pieces(plan, site, a.held(plan, a.each(plan, _multiply, wanted, dtype)), blocksize)
+    return from_pieces(
+        plan, executor, a.held(plan, a.each(plan, _multiply, wanted, dtype)), blocksize
+    )
 
 
 def _join(backend: Backend, parts: list[Box], dtype: DType) -> Box:
@@ -93,7 +99,7 @@ def _slabs(backend: Backend, a: Csr, b: Csr) -> Iterator[Csr]:
 
 
 @dataclass
-class _Turned(Parcel):
+class _Turned(DevicePayload):
     """Part of a block's transpose: `matrix` has one row for each of `rows`."""
 
     rows: Array
@@ -103,9 +109,9 @@ class _Turned(Parcel):
         return self.rows, *self.matrix[:3]
 
 
-def transposed(plan: Plan, a: Spread, *, conj: bool = False) -> Spread:
+def transposed(plan: Plan, a: DistributedCsr, *, conj: bool = False) -> DistributedCsr:
     """Each block is turned where it lies, and its parts go to those who own their rows."""
-    homes, turned, pieces = a.homes(plan), a.each(plan, _turn, a.shape[0], conj), []
+    homes, turned, pieces = a.homes(plan), a.each(plan, _lock_holder, a.shape[0], conj), []
     csr.check_size(*map(len, ranges(a.shares)))
     for rank, (share, worker) in enumerate(zip(ranges(a.shares), homes, strict=True)):
         parts = [
@@ -114,10 +120,10 @@ def transposed(plan: Plan, a: Spread, *, conj: bool = False) -> Spread:
             if peer == rank or tally.ghosts[rank]
         ]
         pieces.append((plan.call(_merge, parts, len(share), on=worker, movable=True), worker))
-    return from_pieces(plan, a.site, pieces, a.blocksize and a.blocksize[::-1])
+    return from_pieces(plan, a.executor, pieces, a.blocksize and a.blocksize[::-1])
 
 
-def _turn(backend: Backend, block: Block, height: int, conj: bool) -> _Turned:
+def _lock_holder(backend: Backend, block: Block, height: int, conj: bool) -> _Turned:
     t = backend.sparse.transpose(csr.unblocked(block.matrix))
     indices = t.indices.astype(csr.index_type(height)) + block.rows.start
     return _Turned(
@@ -149,8 +155,10 @@ def _merge(backend: Backend, parts: list[_Turned], height: int) -> Box:
     return Box(Csr(indptr, indices, data, like.width))
 
 
-def triangle(plan: Plan, site: Where, a: Spread, *, lower: bool, strict: bool) -> Spread:
-    return from_pieces(plan, site, a.held(plan, a.each(plan, _triangle, lower, strict)), None)
+def triangle(
+    plan: Plan, executor: Executor, a: DistributedCsr, *, lower: bool, strict: bool
+) -> DistributedCsr:
+    return from_pieces(plan, executor, a.held(plan, a.each(plan, _triangle, lower, strict)), None)
 
 
 def _triangle(backend: Backend, block: Block, lower: bool, strict: bool) -> Box:

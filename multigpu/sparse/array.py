@@ -11,11 +11,12 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import CPU
-from multigpu.runtime.arrays import finished
-from multigpu.runtime.facts import Described, Facts, holdings
-from multigpu.runtime.operands import as_operand, common_dtype
-from multigpu.runtime.plan import Plan
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.operands import as_operand, common_dtype
+from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.formatting import Described, Facts, holdings
 from multigpu.sparse import algebra, csr, inputs, placing, products
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.placing import placed, site_for
 from multigpu.sparse.shapes import (
     check_product,
@@ -23,7 +24,6 @@ from multigpu.sparse.shapes import (
     dense_like,
     shape_of,
 )
-from multigpu.sparse.spread import Spread
 
 
 class SparseArray(Described):
@@ -43,7 +43,7 @@ class SparseArray(Described):
     def __array_function__(self, *call: object) -> Any:
         return NotImplemented  # or np.dot would take it for a scalar
 
-    _spread: Spread
+    _spread: DistributedCsr
     _transposes: dict[bool, SparseArray]
 
     @property
@@ -76,9 +76,11 @@ class SparseArray(Described):
         """On all the workers: the entries, their indices, and the halo pattern."""
         return sum(tally.nbytes for tally in self._spread.tallies)
 
-    def _derived(self, operation: str, step: Callable[..., Spread], **options: Any) -> SparseArray:
+    def _derived(
+        self, operation: str, step: Callable[..., DistributedCsr], **options: Any
+    ) -> SparseArray:
         a = self._spread
-        return wrap(a.site.run(operation, lambda plan: step(plan, a, **options)))
+        return wrap(a.executor.run(operation, lambda plan: step(plan, a, **options)))
 
     def _transposed(self, conj: bool) -> SparseArray:
         if conj not in self._transposes:
@@ -193,11 +195,11 @@ class SparseArray(Described):
     def _facts(self) -> Facts:
         form = "BSR, blocks of {} x {}".format(*self.blocksize) if self.blocksize else "CSR"
         rows = {"shape": str(self.shape), "dtype": str(self.dtype), "format": form}
-        held = holdings(self._spread.site.held([*self._spread.blocks, *self._spread.halos]))
+        held = holdings(self._spread.executor.held([*self._spread.blocks, *self._spread.halos]))
         return Facts("multigpu.sparse.SparseArray", {**rows, "entries": f"{self.nnz:,}", **held})
 
 
-def wrap(a: Spread) -> SparseArray:
+def wrap(a: DistributedCsr) -> SparseArray:
     array = object.__new__(SparseArray)
     array._spread, array._transposes = a, {}
     return array
@@ -208,7 +210,7 @@ def is_sparse(x: object) -> bool:
 
 
 def operand(m: Any, name: str) -> Any:
-    """A `Spread` or a library's matrix, for `site_for` and `placed`."""
+    """A `DistributedCsr` or a library's matrix, for `site_for` and `placed`."""
     if not is_sparse(m):
         raise TypeError(
             f"{name} must be a sparse matrix of multigpu, SciPy or CuPy, not {type(m).__name__}; "
@@ -233,17 +235,17 @@ def _sparse_product(a: Any, b: Any) -> SparseArray:
 
 
 def sparse_result(
-    operation: str, step: Callable[..., Spread], matrices: list[Any], *args: Any
+    operation: str, step: Callable[..., DistributedCsr], matrices: list[Any], *args: Any
 ) -> Any:
     """``step(plan, site, *matrices, *args)``, as the kind of sparse matrix that its site gives."""
-    site = site_for(*matrices, *(x for x in args if hasattr(x, "shape")))
+    executor = site_for(*matrices, *(x for x in args if hasattr(x, "shape")))
 
     def build(plan: Plan) -> Any:
-        a = step(plan, site, *(placed(plan, site, m) for m in matrices), *args)
-        if site.backend is None or site.as_dask:
-            return wrap(replace(a, site=site))
+        a = step(plan, executor, *(placed(plan, executor, m) for m in matrices), *args)
+        if executor.backend is None or executor.as_dask:
+            return wrap(replace(a, executor=executor))
         return inputs.as_library_matrix(
-            site.backend, csr.stacked([a.blocks[0].whole_rows()], a.dtype), a.blocksize
+            executor.backend, csr.stacked([a.blocks[0].whole_rows()], a.dtype), a.blocksize
         )
 
-    return site.run(operation, build)
+    return executor.run(operation, build)

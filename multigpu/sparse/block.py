@@ -12,12 +12,12 @@ from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.select import backend_of, to_host
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import not_finite
-from multigpu.runtime.parcel import Parcel
+from multigpu.runtime.data.payload import DevicePayload
 from multigpu.sparse import csr
 
 
 @dataclass
-class Box(Parcel):
+class Box(DevicePayload):
     """An array or a `Csr` on its way to another task."""
 
     value: Any
@@ -27,7 +27,7 @@ class Box(Parcel):
 
 
 @dataclass
-class Block(Parcel):
+class Block(DevicePayload):
     """Some rows, over only the columns that they need, in order.
 
     Those are `own`, which is this worker's share of a vector or none of it, and the `ghosts`.
@@ -94,7 +94,7 @@ class Block(Parcel):
 
 
 @dataclass
-class Halo(Parcel):
+class Halo(DevicePayload):
     """For each rank that needs some of a worker's share of a vector, which entries."""
 
     sends: dict[int, Array]

@@ -7,27 +7,27 @@ from typing import Any
 
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import backend_of
-from multigpu.runtime.cluster import current_workers
-from multigpu.runtime.cluster_site import ClusterSite
-from multigpu.runtime.immediate import ProcessSite
-from multigpu.runtime.operands import as_operand, is_dask
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.site import Where
+from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.data.operands import as_operand, is_dask
+from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.immediate import ProcessExecutor
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import csr, inputs
 from multigpu.sparse.array import SparseArray, is_sparse, wrap
 from multigpu.sparse.block import Box, whole_rows
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.distributing import from_matrix, from_pieces
 from multigpu.sparse.placing import collected, is_at
 from multigpu.sparse.shapes import check_blocksize, check_shape
-from multigpu.sparse.spread import Spread
 
 
-def _site(*matrices: Any) -> Where:
+def _site(*matrices: Any) -> Executor:
     """The workers, or with no cluster the device that the matrices are on."""
     if team := current_workers():
-        return ClusterSite(team)
+        return ClusterExecutor(team)
     arrays = (inputs.values_of(m) if inputs.is_library_matrix(m) else m for m in matrices)
-    return ProcessSite(backend_of(*arrays), as_dask=True)
+    return ProcessExecutor(backend_of(*arrays), as_dask=True)
 
 
 def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> SparseArray:
@@ -59,24 +59,24 @@ def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> Sparse
         rows = m if m.ndim == 1 else m.rechunk({1: -1})
         return from_row_blocks(rows.to_delayed().ravel(), blocksize=size)
     m = m if is_sparse(m) else as_operand(m, "m")
-    site = _site(m)
+    executor = _site(m)
     return wrap(
-        site.run("asarray", lambda p: from_matrix(p, site, inputs.compressed(m, "m"), size))
+        executor.run("asarray", lambda p: from_matrix(p, executor, inputs.compressed(m, "m"), size))
     )
 
 
-def _again(a: Spread, blocksize: csr.Blocksize | None) -> Spread:
+def _again(a: DistributedCsr, blocksize: csr.Blocksize | None) -> DistributedCsr:
     """Balanced over the workers now in use."""
-    site = ClusterSite(team) if (team := current_workers()) else a.site
+    executor = ClusterExecutor(team) if (team := current_workers()) else a.executor
 
-    def build(plan: Plan) -> Spread:
-        if not is_at(a, site):
-            return from_matrix(plan, site, collected(a), blocksize)
+    def build(plan: Plan) -> DistributedCsr:
+        if not is_at(a, executor):
+            return from_matrix(plan, executor, collected(a), blocksize)
         if blocksize == a.blocksize and set(plan.workers) == set(a.workers):
             return a
-        return from_pieces(plan, site, a.held(plan, a.each(plan, whole_rows)), blocksize)
+        return from_pieces(plan, executor, a.held(plan, a.each(plan, whole_rows)), blocksize)
 
-    return site.run("asarray", build)
+    return executor.run("asarray", build)
 
 
 def from_row_blocks(
@@ -106,17 +106,17 @@ def from_row_blocks(
         if any(isinstance(block, Future) for block in given):
             raise ValueError("these futures' cluster has closed; start one, and submit them again")
         given = list(dask.compute(*given, traverse=False))
-    site = _site(*given)
+    executor = _site(*given)
 
-    def build(plan: Plan) -> Spread:
+    def build(plan: Plan) -> DistributedCsr:
         made = plan.compute(given)
         pieces = [
             (plan.call(_compress, block, i, on=holder, movable=True), holder)
             for i, (block, holder) in enumerate(zip(made, plan.holders(made), strict=True))
         ]
-        return from_pieces(plan, site, pieces, size)
+        return from_pieces(plan, executor, pieces, size)
 
-    return wrap(site.run("from_row_blocks", build))
+    return wrap(executor.run("from_row_blocks", build))
 
 
 def _compress(backend: Backend, block: Any, number: int) -> Box:

@@ -1,4 +1,4 @@
-"""Making a `Spread`: cutting the rows, and finding the halo."""
+"""Making a `DistributedCsr`: cutting the rows, and finding the halo."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from dask.sizeof import sizeof
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.plan import Handle, Plan
-from multigpu.runtime.site import Where
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Handle, Plan
 from multigpu.sparse import csr
 from multigpu.sparse.block import Block, Box, Halo
 from multigpu.sparse.csr import Blocksize
+from multigpu.sparse.distributed_csr import DistributedCsr, Held, Tally, joined, recut
 from multigpu.sparse.partition import Census, Edges, column_edges, ranges
-from multigpu.sparse.spread import Held, Spread, Tally, joined, recut
 
 
 def row_unit(shape: tuple[int, int], blocksize: Blocksize | None) -> int:
@@ -31,24 +31,24 @@ def row_unit(shape: tuple[int, int], blocksize: Blocksize | None) -> int:
 
 
 def from_matrix(
-    plan: Plan, site: Where, a: Csr, blocksize: Blocksize | None, edges: Edges | None = None
-) -> Spread:
+    plan: Plan, executor: Executor, a: Csr, blocksize: Blocksize | None, edges: Edges | None = None
+) -> DistributedCsr:
     """Of a matrix that the caller holds."""
     census, shape = Census.of(a), (a.height, a.width)
     edges = edges or census.edges(len(plan.workers), row_unit(shape, blocksize))
     workers = plan.workers[: len(edges) - 1]
     _reserve(plan, census, edges, workers)
-    here = a if site.backend else csr.on_host(a)
+    here = a if executor.backend else csr.on_host(a)
     parts = [
         [plan.send(Box(csr.cut(here, rows.start, rows.stop)), to=worker)]
         for rows, worker in zip(ranges(edges), workers, strict=True)
     ]
-    return assemble(plan, site, parts, shape, a.dtype, blocksize, edges, workers)
+    return assemble(plan, executor, parts, shape, a.dtype, blocksize, edges, workers)
 
 
 def from_pieces(
-    plan: Plan, site: Where, pieces: Sequence[Held], blocksize: Blocksize | None
-) -> Spread:
+    plan: Plan, executor: Executor, pieces: Sequence[Held], blocksize: Blocksize | None
+) -> DistributedCsr:
     """Of runs of rows that calls will give, in order."""
     handles, holders = [piece for piece, _ in pieces], [holder for _, holder in pieces]
     counts = [plan.call(_count, piece, on=holder, movable=True) for piece, holder in pieces]
@@ -65,7 +65,7 @@ def from_pieces(
     workers = holders if stay else plan.workers[: len(edges) - 1]
     _reserve(plan, census, edges, workers)
     cuts = recut(plan, list(zip(stored, holders, strict=False)), present, edges, workers)
-    return assemble(plan, site, cuts, shape, census.dtype, blocksize, edges, workers)
+    return assemble(plan, executor, cuts, shape, census.dtype, blocksize, edges, workers)
 
 
 def _count(backend: Backend, rows: Box) -> Census:
@@ -79,14 +79,14 @@ def _reserve(plan: Plan, census: Census, edges: Edges, workers: Sequence[str]) -
 
 def assemble(
     plan: Plan,
-    site: Where,
+    executor: Executor,
     parts: Sequence[list[Handle]],
     shape: tuple[int, int],
     dtype: DType,
     blocksize: Blocksize | None,
     edges: Edges,
     workers: Sequence[str],
-) -> Spread:
+) -> DistributedCsr:
     """Join each worker's rows, and work out once which entries a product must move."""
     shares = column_edges(shape, edges, blocksize[1] if blocksize else 1)
     places = list(zip(parts, ranges(edges), ranges(shares), workers, strict=True))
@@ -105,7 +105,7 @@ def assemble(
     ]
     stored, count = plan.stage([*blocks, *halos, *tallies]), len(blocks)
     kept = stored[:count], stored[count : 2 * count], plan.fetch(stored[2 * count :])
-    return Spread(site, shape, dtype, blocksize, edges, shares, workers, *kept)
+    return DistributedCsr(executor, shape, dtype, blocksize, edges, shares, workers, *kept)
 
 
 def _block(

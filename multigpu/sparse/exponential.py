@@ -14,8 +14,8 @@ import numpy as np
 
 from multigpu.backend.protocol import Array
 from multigpu.backend.sparse_protocol import Csr, Ratio
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.plan import Plan
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import csr, looping, moving
 from multigpu.sparse.array import square
 from multigpu.sparse.block import Block, check_finite
@@ -68,14 +68,14 @@ def expm_multiply(A: Any, b: Any, *, t: complex = 1.0) -> Array:
     if not isinstance(t, Complex) or not cmath.isfinite(t):
         raise ValueError(f"t must be one finite number, not {t!r}")
     time = complex(t) if np.iscomplexobj(t) else complex(t).real
-    site, dtype = site_for(matrix, b), common_dtype(matrix, b, time)
+    executor, dtype = site_for(matrix, b), common_dtype(matrix, b, time)
 
     def build(plan: Plan) -> Array:
-        a = one_block_each(plan, placed(plan, site, matrix))
+        a = one_block_each(plan, placed(plan, executor, matrix))
         rows = moving.deal(plan, b, a.edges, a.homes(plan))
-        return looping.run(plan, site, a, _propagate, [rows], time, b.shape, dtype)[0]
+        return looping.run(plan, executor, a, _propagate, [rows], time, b.shape, dtype)[0]
 
-    return site.run("expm_multiply", build)
+    return executor.run("expm_multiply", build)
 
 
 def _propagate(space: Space, block: Block, rows: moving.Rows, t: complex) -> tuple[Array, None]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 
 from multigpu.backend.sparse_protocol import Ratio
-from multigpu.runtime.telemetry import Curve
+from multigpu.runtime.monitoring.telemetry import Curve
 from multigpu.sparse.space import Space
 
 _STEPS_AHEAD = {"cpu": 1, "cuda": 8}

@@ -10,7 +10,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError, out_of_range
-from multigpu.runtime.parcel import Parcel
+from multigpu.runtime.data.payload import DevicePayload
 from multigpu.sparse import csr
 from multigpu.sparse.block import Block
 from multigpu.sparse.prepared import Triangle
@@ -20,7 +20,7 @@ _SHIFTS = 0.0, *(1e-3 * 2**k for k in range(40))
 
 
 @dataclass
-class Factors(Parcel):
+class Factors(DevicePayload):
     """M = L U, or a diagonal."""
 
     triangles: tuple[Triangle, ...] = ()

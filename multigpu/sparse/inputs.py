@@ -11,7 +11,7 @@ import scipy.sparse
 
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.sparse_protocol import Csr
-from multigpu.runtime.operands import as_operand, common_dtype
+from multigpu.runtime.data.operands import as_operand, common_dtype
 from multigpu.sparse import csr
 from multigpu.sparse.shapes import check_shape
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.select import to_host
-from multigpu.runtime.plan import Handle, Plan
+from multigpu.runtime.execution.plan import Handle, Plan
 from multigpu.sparse import algebra, csr, moving
 from multigpu.sparse.array import square
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.placing import placed, site_for
-from multigpu.sparse.spread import Spread
 
 
 def color(A: Any) -> Array:
@@ -30,16 +30,16 @@ def color(A: Any) -> Array:
     array([0, 1, 0])
     """
     matrix = square(A, "A")
-    site = site_for(matrix)
+    executor = site_for(matrix)
 
     def build(plan: Plan) -> Array:
-        a = placed(plan, site, matrix)
+        a = placed(plan, executor, matrix)
         a = a.with_values(plan, a.each(plan, _ones), np.dtype(np.float32))
-        both = algebra.added(plan, site, a, algebra.transposed(plan, a), 1)
-        earlier = algebra.triangle(plan, site, both, lower=True, strict=True)
+        both = algebra.added(plan, executor, a, algebra.transposed(plan, a), 1)
+        earlier = algebra.triangle(plan, executor, both, lower=True, strict=True)
         return label_rows(plan, earlier, lower=True, colour=True)
 
-    return site.run("color", build)
+    return executor.run("color", build)
 
 
 def _ones(backend: Backend, block: Block) -> Block:
@@ -47,7 +47,7 @@ def _ones(backend: Backend, block: Block) -> Block:
     return replace(block, matrix=block.matrix._replace(data=ones))
 
 
-def label_rows(plan: Plan, a: Spread, *, lower: bool, colour: bool) -> Array:
+def label_rows(plan: Plan, a: DistributedCsr, *, lower: bool, colour: bool) -> Array:
     """Of a triangular matrix: block after block, each from the labels that it needs of the last."""
     homes = a.homes(plan)
     labels: list[Handle] = [None] * len(homes)

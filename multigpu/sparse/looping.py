@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.runtime.activity import current
-from multigpu.runtime.group import Group
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Handle, Plan
-from multigpu.runtime.site import Where
-from multigpu.runtime.telemetry import flops_in
+from multigpu.runtime.comm.communicator import Group
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Handle, Plan
+from multigpu.runtime.monitoring.activity import current
+from multigpu.runtime.monitoring.telemetry import flops_in
 from multigpu.sparse import moving
 from multigpu.sparse.block import Block, Halo
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.space import Space
-from multigpu.sparse.spread import Spread
 
 Iteration = Callable[..., tuple[Array, Any]]
 """``(space, block, *arguments)`` gives this rank's rows of the result, and a note."""
 
 
 @dataclass
-class _Outcome(Parcel):
+class _Outcome(DevicePayload):
     x: Array
     note: Any
     flops: float
@@ -36,8 +36,8 @@ class _Outcome(Parcel):
 
 def run(
     plan: Plan,
-    site: Where,
-    a: Spread,
+    executor: Executor,
+    a: DistributedCsr,
     iteration: Iteration,
     each: Sequence[Sequence[Handle]],
     options: object,
@@ -58,7 +58,7 @@ def run(
     ((note, flops),) = plan.fetch([summary])
     if operation := current.get():
         operation.planned += flops * len(homes)
-    return site.array(stored, chunks, dtype), note
+    return executor.array(stored, chunks, dtype), note
 
 
 @np.errstate(all="ignore")

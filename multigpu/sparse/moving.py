@@ -9,13 +9,13 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.sparse_protocol import Csr
-from multigpu.runtime.plan import Chunks, Handle, Plan
-from multigpu.runtime.regions import Pieces, assemble, bring, shape_of
-from multigpu.runtime.site import Where
+from multigpu.runtime.data.regions import Pieces, assemble, bring, shape_of
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Chunks, Handle, Plan
 from multigpu.sparse import csr
 from multigpu.sparse.block import Block, Box, Halo
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.partition import Edges, ranges
-from multigpu.sparse.spread import Spread
 
 Rows = tuple[list[Pieces], tuple[int, ...]]
 """Some rows of a dense operand, as they arrive, and their shape."""
@@ -57,7 +57,7 @@ def share(backend: Backend, rows: Rows, dtype: DType) -> Box:
     return Box(side_by_side(backend, rows, dtype))
 
 
-def needed(plan: Plan, a: Spread, shares: Sequence[Handle], rank: int) -> list[Handle]:
+def needed(plan: Plan, a: DistributedCsr, shares: Sequence[Handle], rank: int) -> list[Handle]:
     """Boxes of what a block needs from the `shares`, in the order of the columns.
 
     A share that it needs nothing from may be None. Its own share, if any, comes whole.
@@ -106,5 +106,7 @@ def chunks_of(shape: tuple[int, ...], edges: Edges) -> Chunks:
     return tuple(chunks)
 
 
-def result(plan: Plan, site: Where, handles: list[Handle], chunks: Chunks, dtype: DType) -> Array:
-    return site.array(plan.stage(plan.as_chunks(handles, chunks)), chunks, dtype)
+def result(
+    plan: Plan, executor: Executor, handles: list[Handle], chunks: Chunks, dtype: DType
+) -> Array:
+    return executor.array(plan.stage(plan.as_chunks(handles, chunks)), chunks, dtype)

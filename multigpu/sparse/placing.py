@@ -10,65 +10,67 @@ import numpy as np
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU
 from multigpu.backend.sparse_protocol import Csr
-from multigpu.runtime.immediate import ProcessSite
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.site import Where, site_of
+from multigpu.runtime.execution.executor import Executor, executor_of
+from multigpu.runtime.execution.immediate import ProcessExecutor
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import csr, inputs
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.distributing import assemble, from_matrix, row_unit
 from multigpu.sparse.partition import Edges
 from multigpu.sparse.shapes import check_blocksize
-from multigpu.sparse.spread import Spread
 
 
-def site_for(*operands: Any) -> Where:
-    """For `Spread`s, SciPy's and CuPy's matrices, and dense operands."""
+def site_for(*operands: Any) -> Executor:
+    """For `DistributedCsr`s, SciPy's and CuPy's matrices, and dense operands."""
     arrays, as_dask = [], False
     for x in operands:
-        if not isinstance(x, Spread):
+        if not isinstance(x, DistributedCsr):
             arrays.append(inputs.values_of(x) if inputs.is_library_matrix(x) else x)
-        elif x.site.backend is None:
-            return x.site
+        elif x.executor.backend is None:
+            return x.executor
         else:
             arrays.append(x.blocks[0].matrix.data)
-            as_dask |= x.site.as_dask
-    return site_of(*arrays, factor=ProcessSite(CPU, as_dask))
+            as_dask |= x.executor.as_dask
+    return executor_of(*arrays, factor=ProcessExecutor(CPU, as_dask))
 
 
-def is_at(a: Spread, site: Where) -> bool:
-    return a.site.backend is site.backend if site.backend else a.site == site
+def is_at(a: DistributedCsr, executor: Executor) -> bool:
+    return a.executor.backend is executor.backend if executor.backend else a.executor == executor
 
 
-def placed(plan: Plan, site: Where, a: Any, name: str = "A") -> Spread:
-    """A `Spread` or a library's matrix, on `site`."""
-    if not isinstance(a, Spread):
+def placed(plan: Plan, executor: Executor, a: Any, name: str = "A") -> DistributedCsr:
+    """A `DistributedCsr` or a library's matrix, on `executor`."""
+    if not isinstance(a, DistributedCsr):
         blocksize = check_blocksize(getattr(a, "blocksize", None))
-        return from_matrix(plan, site, inputs.compressed(a, name), blocksize)
-    if not is_at(a, site):
-        return from_matrix(plan, site, collected(a), a.blocksize)
+        return from_matrix(plan, executor, inputs.compressed(a, name), blocksize)
+    if not is_at(a, executor):
+        return from_matrix(plan, executor, collected(a), a.blocksize)
     return a
 
 
-def aligned(plan: Plan, site: Where, a: Spread, edges: Edges, workers: Sequence[str]) -> Spread:
+def aligned(
+    plan: Plan, executor: Executor, a: DistributedCsr, edges: Edges, workers: Sequence[str]
+) -> DistributedCsr:
     """With these row blocks; as CSR if they would cut its own."""
     unit = row_unit(a.shape, a.blocksize)
     blocksize = None if any(edge % unit for edge in edges) else a.blocksize
-    if not is_at(a, site):
-        return from_matrix(plan, site, collected(a), blocksize, edges)
+    if not is_at(a, executor):
+        return from_matrix(plan, executor, collected(a), blocksize, edges)
     parts = a.rows_at(plan, edges, workers)
-    return assemble(plan, site, parts, a.shape, a.dtype, blocksize, edges, workers)
+    return assemble(plan, executor, parts, a.shape, a.dtype, blocksize, edges, workers)
 
 
-def one_block_each(plan: Plan, a: Spread) -> Spread:
+def one_block_each(plan: Plan, a: DistributedCsr) -> DistributedCsr:
     """With no more blocks than there are workers in use, as a loop needs."""
     count = len(plan.workers)
     if len(a.blocks) <= count:
         return a
     edges = tuple(a.edges[len(a.blocks) * i // count] for i in range(count + 1))
-    return aligned(plan, a.site, a, edges, plan.workers)
+    return aligned(plan, a.executor, a, edges, plan.workers)
 
 
-def collected(a: Spread) -> Csr:
+def collected(a: DistributedCsr) -> Csr:
     """The whole matrix, in new arrays on the host."""
 
     def build(plan: Plan) -> Csr:
@@ -83,7 +85,7 @@ def collected(a: Spread) -> Csr:
             a.shape[1],
         )
 
-    return a.site.run("to_scipy", build)
+    return a.executor.run("to_scipy", build)
 
 
 def _rows_on_host(backend: Backend, block: Block) -> Box:

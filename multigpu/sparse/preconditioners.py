@@ -8,9 +8,9 @@ from numbers import Real
 from typing import Any, Literal
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.site import Where
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import incomplete, moving
 from multigpu.sparse.array import square
 from multigpu.sparse.incomplete import Factors
@@ -38,34 +38,34 @@ class Preconditioner(Prepared):
             shifts = [plan.call(_shift, part, on=worker, movable=True) for part, worker in held]
             return max(plan.fetch(plan.finish(shifts)))
 
-        return a.site.run("shift", build)
+        return a.executor.run("shift", build)
 
-    def _for(self, plan: Plan, site: Where, edges: Edges, workers: Sequence[str]) -> Made:
+    def _for(self, plan: Plan, executor: Executor, edges: Edges, workers: Sequence[str]) -> Made:
         """If these row blocks differ from its own, it is made again for them."""
         source = self._matrix
         for like, parts in self._made.values():
-            if is_at(like, site) and like.edges == edges:
+            if is_at(like, executor) and like.edges == edges:
                 return like, parts
-        like = aligned(plan, site, source, edges, workers[: len(edges) - 1])
+        like = aligned(plan, executor, source, edges, workers[: len(edges) - 1])
         self._made["other"] = made = like, plan.stage(like.each(plan, *self._recipe))
         return made
 
     def solve(self, r: Any) -> Array:
         """Solve M z = r, for `r` of shape (n,) or (n, k)."""
         r = sides(self.shape, r, "r")
-        site, dtype = site_for(self._matrix, r), common_dtype(self, r)
+        executor, dtype = site_for(self._matrix, r), common_dtype(self, r)
 
         def build(plan: Plan) -> Array:
-            a, parts = self._for(plan, site, self._matrix.edges, plan.workers)
+            a, parts = self._for(plan, executor, self._matrix.edges, plan.workers)
             homes = a.homes(plan)
             rows = moving.deal(plan, r, a.edges, homes)
             handles = [
                 plan.call(_apply, part, own, first, dtype, on=worker, movable=True)
                 for part, own, first, worker in zip(parts, rows, a.edges, homes, strict=False)
             ]
-            return moving.result(plan, site, handles, moving.chunks_of(r.shape, a.edges), dtype)
+            return moving.result(plan, executor, handles, moving.chunks_of(r.shape, a.edges), dtype)
 
-        return site.run("precondition", build)
+        return executor.run("precondition", build)
 
 
 def _shift(backend: Backend, factors: Factors) -> float:
@@ -83,15 +83,15 @@ def _apply(
 
 def _make(factor: Callable[..., Factors], A: Any, *options: object) -> Preconditioner:
     matrix = square(A, "A")
-    site, made = site_for(matrix), object.__new__(Preconditioner)
+    executor, made = site_for(matrix), object.__new__(Preconditioner)
     made._recipe = factor, *options
 
     def build(plan: Plan) -> None:
-        a = placed(plan, site, matrix)
+        a = placed(plan, executor, matrix)
         Prepared.__init__(made, a)
         made._made["own"] = a, plan.stage(a.each(plan, *made._recipe))
 
-    site.run(factor.__name__, build)
+    executor.run(factor.__name__, build)
     return made
 
 

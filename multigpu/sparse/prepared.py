@@ -11,18 +11,18 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.sparse_protocol import Csr, Triangular
 from multigpu.dense.factor import unless_closed
-from multigpu.runtime.facts import Described, Facts, holdings
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Handle
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.execution.plan import Handle
+from multigpu.runtime.monitoring.formatting import Described, Facts, holdings
 from multigpu.sparse.block import check_finite
-from multigpu.sparse.spread import Spread
+from multigpu.sparse.distributed_csr import DistributedCsr
 
-Made = tuple[Spread, list[Handle]]
+Made = tuple[DistributedCsr, list[Handle]]
 """A matrix, and what has been stored for each of its blocks."""
 
 
 @dataclass
-class Triangle(Parcel):
+class Triangle(DevicePayload):
     """A triangular matrix on one device. Its analysis stays behind if it travels or spills."""
 
     matrix: Csr
@@ -56,14 +56,14 @@ def check_solution(x: Array, b: Array, name: str, first_row: int) -> None:
 
 
 class Prepared(Described):
-    _source: Spread | None
+    _source: DistributedCsr | None
 
-    def __init__(self, source: Spread) -> None:
+    def __init__(self, source: DistributedCsr) -> None:
         self._source, self._shape, self._dtype = source, source.shape, source.dtype
         self._made: dict[Any, Made] = {}
 
     @property
-    def _matrix(self) -> Spread:
+    def _matrix(self) -> DistributedCsr:
         return unless_closed(self._source)
 
     @property
@@ -91,6 +91,6 @@ class Prepared(Described):
         if self._source is None:
             rows["state"] = "closed"
         else:
-            made = [m for m in self._made.values() if m[0].site == self._source.site]
-            rows |= holdings(self._source.site.held([part for m in made for part in m[1]]))
+            made = [m for m in self._made.values() if m[0].executor == self._source.executor]
+            rows |= holdings(self._source.executor.held([part for m in made for part in m[1]]))
         return Facts(f"multigpu.sparse.{type(self).__name__}", rows)

@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.runtime.operands import common_dtype
-from multigpu.runtime.plan import Handle, Plan
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.execution.plan import Handle, Plan
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 from multigpu.sparse import csr, moving
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.moving import Rows
 from multigpu.sparse.placing import placed, site_for
-from multigpu.sparse.spread import Spread
 
 
-def _for_columns(plan: Plan, a: Spread, x: Array, dtype: DType) -> list[list[Handle]]:
+def _for_columns(plan: Plan, a: DistributedCsr, x: Array, dtype: DType) -> list[list[Handle]]:
     """For each block, the rows of `x` that its columns meet."""
     homes = a.homes(plan)
     shares = [
@@ -27,21 +27,21 @@ def _for_columns(plan: Plan, a: Spread, x: Array, dtype: DType) -> list[list[Han
     return [moving.needed(plan, a, shares, rank) for rank in range(len(homes))]
 
 
-def times(matrix: Spread, x: Array) -> Array:
+def times(matrix: DistributedCsr, x: Array) -> Array:
     """The product with a vector, a matrix or a stack."""
-    site, dtype = site_for(matrix, x), common_dtype(matrix, x)
+    executor, dtype = site_for(matrix, x), common_dtype(matrix, x)
     sides = math.prod((*x.shape[:-2], *x.shape[1:][-1:]))
 
     def build(plan: Plan) -> Array:
-        a, handles = placed(plan, site, matrix), []
+        a, handles = placed(plan, executor, matrix), []
         a.reserve(plan, sides * dtype.itemsize)
         parts = _for_columns(plan, a, x, dtype)
         for block, own, tally, on in zip(a.blocks, parts, a.tallies, a.homes(plan), strict=True):
             work = Work(flops=flops_in(dtype, 2 * tally.nnz * sides), bytes=tally.nbytes)
             handles.append(plan.call(_times, block, own, x.shape, on=on, work=work, movable=True))
-        return moving.result(plan, site, handles, moving.chunks_of(x.shape, a.edges), dtype)
+        return moving.result(plan, executor, handles, moving.chunks_of(x.shape, a.edges), dtype)
 
-    return site.run("sparse_matmul", build)
+    return executor.run("sparse_matmul", build)
 
 
 def _times(backend: Backend, block: Block, parts: list[Box], shape: tuple[int, ...]) -> Array:
@@ -51,7 +51,7 @@ def _times(backend: Backend, block: Block, parts: list[Box], shape: tuple[int, .
     return moving.as_operand_was(out, shape)
 
 
-def sampled(plan: Plan, a: Spread, x: Array, y: Array) -> Spread:
+def sampled(plan: Plan, a: DistributedCsr, x: Array, y: Array) -> DistributedCsr:
     """x y^T, where `a` has entries."""
     dtype = common_dtype(x, y)
     left = moving.deal(plan, x, a.edges, a.homes(plan))
@@ -66,7 +66,7 @@ def _sample(backend: Backend, block: Block, x: Rows, y: list[Box], dtype: DType)
     return replace(block, matrix=csr.blocked(a._replace(data=data), block.matrix.blocksize))
 
 
-def gathered(plan: Plan, a: Spread, x: Array) -> Spread:
+def gathered(plan: Plan, a: DistributedCsr, x: Array) -> DistributedCsr:
     """`x`, where `a` has entries."""
     rows, dtype = moving.deal(plan, x, a.edges, a.homes(plan)), common_dtype(x)
     return a.with_values(plan, a.each(plan, _gather, rows, dtype), dtype)
@@ -81,16 +81,18 @@ def _gather(backend: Backend, block: Block, rows: Rows, dtype: DType) -> Block:
 def scattered(matrix: Any, y: Array | None, how: Literal["set", "add"]) -> Array:
     """A dense copy of `y`, or of zeros, with the matrix's entries set or added in."""
     operands = [matrix] if y is None else [matrix, y]
-    site, dtype = site_for(*operands), common_dtype(*operands)
+    executor, dtype = site_for(*operands), common_dtype(*operands)
 
     def build(plan: Plan) -> Array:
-        a = placed(plan, site, matrix)
+        a = placed(plan, executor, matrix)
         a.reserve(plan, a.shape[1] * dtype.itemsize)
         rows = None if y is None else moving.deal(plan, y, a.edges, a.homes(plan))
         chunks = moving.chunks_of(a.shape if y is None else y.shape, a.edges)
-        return moving.result(plan, site, a.each(plan, _scatter, rows, dtype, how), chunks, dtype)
+        return moving.result(
+            plan, executor, a.each(plan, _scatter, rows, dtype, how), chunks, dtype
+        )
 
-    return site.run("scatter" if y is not None else "todense", build)
+    return executor.run("scatter" if y is not None else "todense", build)
 
 
 def _scatter(backend: Backend, block: Block, rows: Rows | None, dtype: DType, how: str) -> Array:
@@ -104,15 +106,15 @@ def _scatter(backend: Backend, block: Block, rows: Rows | None, dtype: DType, ho
     return out
 
 
-def diagonal(a: Spread) -> Array:
+def diagonal(a: DistributedCsr) -> Array:
     length = min(a.shape)
     edges = (*(edge for edge in a.edges[:-1] if edge < max(length, 1)), length)
 
     def build(plan: Plan) -> Array:
         handles = a.each(plan, _diagonal)[: len(edges) - 1]
-        return moving.result(plan, a.site, handles, moving.chunks_of((length,), edges), a.dtype)
+        return moving.result(plan, a.executor, handles, moving.chunks_of((length,), edges), a.dtype)
 
-    return a.site.run("diagonal", build)
+    return a.executor.run("diagonal", build)
 
 
 def _diagonal(backend: Backend, block: Block) -> Array:

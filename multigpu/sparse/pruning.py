@@ -10,13 +10,13 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.select import to_host
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.site import Where
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import csr
 from multigpu.sparse.array import operand, sparse_result
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributed_csr import DistributedCsr
 from multigpu.sparse.distributing import from_pieces
-from multigpu.sparse.spread import Spread
 
 _DIGIT = 16
 
@@ -47,12 +47,12 @@ def prune(A: Any, *, threshold: float | None = None, fraction: float | None = No
     if not isinstance(value, Real) or not 0 <= float(value) <= most:
         raise ValueError(f"{name} must be a number from 0 to {most}, not {value!r}")
 
-    def step(plan: Plan, site: Where, a: Spread) -> Spread:
+    def step(plan: Plan, executor: Executor, a: DistributedCsr) -> DistributedCsr:
         if threshold is None:
             limit, ties = _select(plan, a, round(float(value) * a.nnz))
         else:
             limit, ties = int(np.float64(abs(float(value))).view(np.int64)), [a.nnz] * len(a.blocks)
-        return from_pieces(plan, site, a.held(plan, a.each(plan, _prune, limit, ties)), None)
+        return from_pieces(plan, executor, a.held(plan, a.each(plan, _prune, limit, ties)), None)
 
     return sparse_result("prune", step, [operand(A, "A")])
 
@@ -63,7 +63,7 @@ def _keys(data: Array) -> Array:
     return abs(wide).ravel().view(np.int64) & (2**63 - 1)
 
 
-def _select(plan: Plan, a: Spread, count: int) -> tuple[int, list[int]]:
+def _select(plan: Plan, a: DistributedCsr, count: int) -> tuple[int, list[int]]:
     """The key of the `count`th smallest entry, and how many equal ones each block must drop.
 
     It is found digit by digit, from histograms, so no entry leaves its worker.

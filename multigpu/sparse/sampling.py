@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.runtime.operands import as_operand, common_dtype
-from multigpu.runtime.plan import Plan
+from multigpu.runtime.data.operands import as_operand, common_dtype
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import csr, moving, products
 from multigpu.sparse.array import is_sparse, operand, sparse_result
 from multigpu.sparse.block import Block, Box
+from multigpu.sparse.distributed_csr import joined
 from multigpu.sparse.placing import placed, site_for
 from multigpu.sparse.shapes import dense_like, shape_of
-from multigpu.sparse.spread import joined
 
 
 def sddmm(pattern: Any, x: Any, y: Any) -> Any:
@@ -61,12 +61,12 @@ def vdot(A: Any, y: Any) -> Any:
     other = operand(y, "y") if is_sparse(y) else dense_like(shape_of(matrix), y, "y")
     if shape_of(other) != shape_of(matrix):
         raise ValueError(f"the shapes {matrix.shape} and {other.shape} of A and y must be equal")
-    site, dtype = site_for(matrix, other), common_dtype(matrix, other)
+    executor, dtype = site_for(matrix, other), common_dtype(matrix, other)
 
     def build(plan: Plan) -> Any:
-        a = placed(plan, site, matrix)
+        a = placed(plan, executor, matrix)
         if is_sparse(y):
-            rows = placed(plan, site, other, "y").rows_at(plan, a.edges, a.homes(plan))
+            rows = placed(plan, executor, other, "y").rows_at(plan, a.edges, a.homes(plan))
             sums = a.each(plan, _with_sparse, rows, dtype)
         else:
             sums = a.each(
@@ -74,7 +74,7 @@ def vdot(A: Any, y: Any) -> Any:
             )
         return dtype.type(sum(plan.fetch(plan.finish(sums))))
 
-    return site.run("vdot", build)
+    return executor.run("vdot", build)
 
 
 def _dot(x: Array, y: Array) -> complex:

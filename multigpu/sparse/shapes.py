@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from multigpu.backend.protocol import Array
-from multigpu.runtime.operands import as_operand, positive_integer
+from multigpu.runtime.data.operands import as_operand, positive_integer
 from multigpu.sparse import csr
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, DType
 from multigpu.errors import ConvergenceError
-from multigpu.runtime.operands import check_choice, common_dtype, positive_integer
-from multigpu.runtime.plan import Plan
+from multigpu.runtime.data.operands import check_choice, common_dtype, positive_integer
+from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse import looping, moving
 from multigpu.sparse.array import square
 from multigpu.sparse.bicgstab import Bicgstab
@@ -110,18 +110,20 @@ def solve(
         method, float(rtol), limit, min(positive_integer("restart", restart), n, limit)
     )
     operands = [matrix, *vectors, *_source_of(preconditioner, matrix.shape)]
-    site, dtype = site_for(*operands), common_dtype(*operands)
+    executor, dtype = site_for(*operands), common_dtype(*operands)
 
     def build(plan: Plan) -> tuple[Array, list[float]]:
-        a = one_block_each(plan, placed(plan, site, matrix))
+        a = one_block_each(plan, placed(plan, executor, matrix))
         nothing, homes = [None] * len(a.blocks), a.homes(plan)
-        factors = preconditioner._for(plan, site, a.edges, homes)[1] if preconditioner else nothing
+        factors = (
+            preconditioner._for(plan, executor, a.edges, homes)[1] if preconditioner else nothing
+        )
         count = options.restart + 6 if method == "gmres" else 8
         a.reserve(plan, count * dtype.itemsize)
         rows = [*(moving.deal(plan, v, a.edges, homes) for v in vectors), nothing][:2]
-        return looping.run(plan, site, a, _solve, [*rows, factors], options, b.shape, dtype)
+        return looping.run(plan, executor, a, _solve, [*rows, factors], options, b.shape, dtype)
 
-    x, residuals = site.run(method, build)
+    x, residuals = executor.run(method, build)
     solution = Solution(x, len(residuals) - 1, np.array(residuals))
     if not residuals[-1] <= rtol:
         raise ConvergenceError(_why(solution, options, dtype), solution)

@@ -10,8 +10,8 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr, Product, Ratio
-from multigpu.runtime.group import Group
-from multigpu.runtime.telemetry import Curve, flops_in
+from multigpu.runtime.comm.communicator import Group
+from multigpu.runtime.monitoring.telemetry import Curve, flops_in
 from multigpu.sparse.block import Block, Halo
 from multigpu.sparse.incomplete import Factors
 

@@ -11,11 +11,11 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType, Trans
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import SingularMatrixError
-from multigpu.runtime.operands import check_choice, common_dtype
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.plan import Plan
-from multigpu.runtime.site import Where
-from multigpu.runtime.telemetry import Work, flops_in
+from multigpu.runtime.data.operands import check_choice, common_dtype
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
 from multigpu.sparse import algebra, csr, moving
 from multigpu.sparse.array import square
 from multigpu.sparse.block import Block, Box
@@ -26,7 +26,7 @@ from multigpu.sparse.shapes import sides
 
 
 @dataclass
-class _Rows(Parcel):
+class _Rows(DevicePayload):
     """A block's own triangle, and its entries in the columns of the blocks before it."""
 
     triangle: Triangle
@@ -63,20 +63,20 @@ class TriangularSolver(Prepared):
     def __init__(self, T: Any, *, lower: bool = True, unit_diagonal: bool = False) -> None:
         matrix, self._lower, self._unit = square(T, "T"), bool(lower), bool(unit_diagonal)
         self._levels: Array = None
-        site = site_for(matrix)
+        executor = site_for(matrix)
 
         def build(plan: Plan) -> None:
-            whole = placed(plan, site, matrix, "T")
-            a = algebra.triangle(plan, site, whole, lower=self._lower, strict=self._unit)
+            whole = placed(plan, executor, matrix, "T")
+            a = algebra.triangle(plan, executor, whole, lower=self._lower, strict=self._unit)
             Prepared.__init__(self, a)
-            self._prepare(plan, site, "N")
+            self._prepare(plan, executor, "N")
 
-        site.run("TriangularSolver", build)
+        executor.run("TriangularSolver", build)
 
-    def _prepare(self, plan: Plan, site: Where, trans: Trans) -> Made:
-        key = site.backend or site, trans
+    def _prepare(self, plan: Plan, executor: Executor, trans: Trans) -> Made:
+        key = executor.backend or executor, trans
         if key not in self._made:
-            a = placed(plan, site, self._matrix)
+            a = placed(plan, executor, self._matrix)
             a = a if trans == "N" else algebra.transposed(plan, a, conj=trans == "C")
             lower = self._lower == (trans == "N")
             self._made[key] = a, plan.stage(a.each(plan, _analyse, lower, self._unit))
@@ -87,7 +87,7 @@ class TriangularSolver(Prepared):
         """Each row's level: 0 if it needs no other row, else one more than the highest it needs."""
         a = self._matrix
         if self._levels is None:
-            self._levels = a.site.run(
+            self._levels = a.executor.run(
                 "levels", lambda plan: label_rows(plan, a, lower=self._lower, colour=False)
             )
         return self._levels.copy()
@@ -99,11 +99,11 @@ class TriangularSolver(Prepared):
         """
         check_choice("trans", trans, ("N", "T", "C"))
         b = sides(self.shape, b, "b")
-        site, dtype = site_for(self._matrix, b), common_dtype(self, b)
+        executor, dtype = site_for(self._matrix, b), common_dtype(self, b)
         form: Trans = "T" if trans == "C" and self.dtype.kind != "c" else trans
 
         def build(plan: Plan) -> Array:
-            a, parts = self._prepare(plan, site, form)
+            a, parts = self._prepare(plan, executor, form)
             homes = a.homes(plan)
             rows, x = moving.deal(plan, b, a.edges, homes), [None] * len(homes)
             for rank in range(len(homes))[:: 1 if self._lower == (trans == "N") else -1]:
@@ -112,9 +112,9 @@ class TriangularSolver(Prepared):
                 on, work = homes[rank], Work(flops=flops)
                 x[rank] = plan.call(_substitute, *arguments, on=on, work=work, movable=True)
             chunks = moving.chunks_of(b.shape, a.edges)
-            return moving.result(plan, site, moving.unboxed(plan, x, homes), chunks, dtype)
+            return moving.result(plan, executor, moving.unboxed(plan, x, homes), chunks, dtype)
 
-        return site.run("triangular_solve", build)
+        return executor.run("triangular_solve", build)
 
 
 def _analyse(backend: Backend, block: Block, lower: bool, unit: bool) -> _Rows:

@@ -8,10 +8,10 @@ import scipy.linalg
 from distributed import WorkerPlugin
 
 import multigpu as mg
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.memory_budget import MemoryBudget
+from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.parcel import Parcel
-from multigpu.runtime.room import Room
-from multigpu.runtime.workers import Workers
 from tests.support import (
     backward_error,
     definite,
@@ -36,7 +36,7 @@ class Largest(WorkerPlugin):
 
     def transition(self, key, start, finish, **kwargs):
         value = self.worker.data.get(key) if finish == "memory" else None
-        arrays = value.arrays() if isinstance(value, Parcel) else [value]
+        arrays = value.arrays() if isinstance(value, DevicePayload) else [value]
         self.most = max([self.most, *(getattr(array, "size", 0) for array in arrays)])
 
 
@@ -136,7 +136,7 @@ def test_rounds_fill_half_of_the_capacity():
 
 
 def test_spilling_makes_room_up_to_the_host_s_memory():
-    room = Room(capacity=50, free=20, with_spilling=100)
+    room = MemoryBudget(capacity=50, free=20, with_spilling=100)
     assert room.refusal(90, 10, "w") is None
     refusals = [room.refusal(*need, "w") for need in ((110, 10), (90, 30), (90, None))]
     assert [(r.needed, r.free) for r in refusals] == [(110, 100), (30, 20), (90, 20)]

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 import multigpu as mg
 from multigpu.exact import lattice
 from multigpu.exact.nullspace import basis_at
-from multigpu.runtime.site import site_of
+from multigpu.runtime.execution.executor import executor_of
 from tests.exact.oracles import (
     canonical,
     check,
@@ -24,7 +24,7 @@ from tests.exact.oracles import (
 
 def check_at(place, a, chunks="auto"):
     if a.dtype == object:  # which no device array holds
-        return check(a, partial(basis_at, a, site_of(place.put(np.ones(1)))))
+        return check(a, partial(basis_at, a, executor_of(place.put(np.ones(1)))))
     return check(a, partial(mg.integer_nullspace, place.put(a, chunks)))
 
 
@@ -106,7 +106,7 @@ def test_a_lattice_that_is_too_costly_to_reduce_is_still_whole(a):
 
 def test_integers_with_more_digits_than_python_prints(here):
     a = np.array([[10**4400 + 1, 3 * 10**4400, 7], [2, 5, -(10**4400)]])
-    basis = basis_at(a, site_of(here.put(np.ones(1))), lattice=True)
+    basis = basis_at(a, executor_of(here.put(np.ones(1))), lattice=True)
     assert basis.T.tolist() == canonical(a)
 
 
@@ -121,7 +121,9 @@ def test_a_large_system_on_a_gpu(no_cluster):
 
 
 def test_every_worker_takes_primes_and_then_vectors(team, monkeypatch):
-    monkeypatch.setattr("multigpu.runtime.graph._EMBEDDED_BYTES", 0)  # as a large system travels
+    monkeypatch.setattr(
+        "multigpu.runtime.execution.graph._EMBEDDED_BYTES", 0
+    )  # as a large system travels
     a = digits(30, 38)  # which takes six primes
     operand = mg.asarray(a)
     with mg.trace() as trace:

@@ -3,7 +3,7 @@
 GIB = 2**30
 
 
-def vitals(count, seconds=0.0, *, per_gpu=1, per_host=8, jobs=None, **own):
+def metrics(count, seconds=0.0, *, per_gpu=1, per_host=8, jobs=None, **own):
     """Each worker has done 40 TFLOP and received 10 GB in every second."""
     return {
         f"tcp://node:{9000 + i}": {

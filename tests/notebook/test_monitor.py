@@ -46,11 +46,11 @@ def test_heartbeats_carry_the_planned_flops(cluster):
 
     def done():
         return sum(
-            w.get("jobs", {}).get(operation.id, {}).get("flops", 0) for w in team.vitals().values()
+            w.get("jobs", {}).get(operation.id, {}).get("flops", 0) for w in team.metrics().values()
         )
 
     assert eventually(lambda: done() == pytest.approx(operation.flops))
-    for worker in team.vitals().values():
+    for worker in team.metrics().values():
         assert 0 <= worker["used"] < worker["limit"]
         assert worker["utilisation"] >= 0
         assert (worker["received"] > 0) == (len(cluster.devices) > 1)

@@ -5,9 +5,9 @@ import time
 
 from multigpu.notebook import page
 from multigpu.notebook.watcher import SAMPLES, Watcher
-from multigpu.runtime.activity import Drawing, Operation
 from multigpu.runtime.layout import Layout
-from tests.notebook.fakes import vitals
+from multigpu.runtime.monitoring.activity import Drawing, Operation
+from tests.notebook.fakes import metrics
 
 
 def watched(*heartbeats, operations=()):
@@ -22,7 +22,7 @@ def text(html):
 
 
 def test_a_shared_gpu_counts_once():
-    watcher = watched(vitals(4, 0, per_gpu=2), vitals(4, 1, per_gpu=2))
+    watcher = watched(metrics(4, 0, per_gpu=2), metrics(4, 1, per_gpu=2))
     assert text(page.heading(watcher)) == "multigpu 4 workers sharing 2 × NVIDIA H200 160 TFLOP/s"
     shown = text(page.body(watcher))
     assert (shown.count("97%"), shown.count("60 GiB of 100 GiB 0 B 40 TFLOP/s 10 GB/s")) == (2, 4)
@@ -30,13 +30,13 @@ def test_a_shared_gpu_counts_once():
 
 def test_what_cannot_be_read_is_unknown():
     for count in (1, 64):
-        shown = text(page.body(watched(vitals(count, utilisation=None))))
+        shown = text(page.body(watched(metrics(count, utilisation=None))))
         assert shown.count("unknown") == count
         assert "0%" not in shown
 
 
 def test_many_workers_get_tiles_by_host():
-    watcher = watched(vitals(64, 0), vitals(64, 1, spilled=2**30))
+    watcher = watched(metrics(64, 0), metrics(64, 1, spilled=2**30))
     assert "64 workers on 64 × NVIDIA H200, on 8 hosts 2.56 PFLOP/s" in text(page.heading(watcher))
     body = page.body(watcher)
     assert (body.count('"mg-tile"'), body.count("node-"), body.count("1 GiB spilled")) == (
@@ -51,7 +51,7 @@ def test_text_stays_text():
     failed = Operation(nasty, state="failed", error=nasty, ended=time.monotonic())
     failed.drawing = Drawing("plan", Layout.cyclic((4, 4), 2, [nasty]), False)
     for count in (1, 20):
-        own = vitals(count, host=nasty, device=nasty, device_id=nasty)
+        own = metrics(count, host=nasty, device=nasty, device_id=nasty)
         for i, worker in enumerate(own.values()):
             worker["worker"] = f"{nasty}{i}"
         watcher = watched(own, {}, own, operations=[failed])
@@ -62,9 +62,9 @@ def test_text_stays_text():
 
 def test_progress_is_weighted_by_flops_and_never_goes_back():
     running = Operation("lu", planned=1000, started=time.monotonic() - 10)
-    running.drawing = Drawing("plan", Layout.cyclic((80, 80), 10, list(vitals(2))), False)
+    running.drawing = Drawing("plan", Layout.cyclic((80, 80), 10, list(metrics(2))), False)
     jobs = {running.id: {"flops": 125, "plan": "plan", "panels": 3}}
-    watcher = watched(vitals(2, 0, jobs=jobs), vitals(2, 1), operations=[running])
+    watcher = watched(metrics(2, 0, jobs=jobs), metrics(2, 1), operations=[running])
     body = page.body(watcher)
     assert "lu 25% 30 s left 25 FLOP/s lu, 80 × 80 3 of 8 panels" in text(body)
     assert len(set(re.findall(r'<rect[^>]*fill="([^"]*)"', body))) == 2
@@ -73,7 +73,7 @@ def test_progress_is_weighted_by_flops_and_never_goes_back():
 def test_lazy_work_shows_while_it_advances():
     def at(seconds, flops):
         job = {"flops": flops, "plan": "", "panels": 0, "lazy": "expm", "total": 100}
-        return vitals(1, seconds, jobs={"expm 100": job})
+        return metrics(1, seconds, jobs={"expm 100": job})
 
     assert not watched(at(0, 100), at(1, 100)).operations
     (progress,) = watched(at(0, 100), at(1, 140)).operations
@@ -82,17 +82,17 @@ def test_lazy_work_shows_while_it_advances():
 
 
 def test_losses_silences_and_restarts_are_told():
-    back = vitals(1, 3) | {"tcp://node:1": vitals(2, 3)["tcp://node:9001"]}
-    assert "silent for 9 s" in text(page.body(watched(vitals(2, silent=9))))
-    assert "1 worker on" in text(page.heading(watched(vitals(2, 0), vitals(1, 1))))
-    events = watched(vitals(2, 0), vitals(1, 1), vitals(1, 2), back).events
+    back = metrics(1, 3) | {"tcp://node:1": metrics(2, 3)["tcp://node:9001"]}
+    assert "silent for 9 s" in text(page.body(watched(metrics(2, silent=9))))
+    assert "1 worker on" in text(page.heading(watched(metrics(2, 0), metrics(1, 1))))
+    events = watched(metrics(2, 0), metrics(1, 1), metrics(1, 2), back).events
     assert [event[9:] for event in events] == ["worker 1 was lost", "worker 1 restarted"]
 
 
 def test_history_is_bounded():
     watcher = watched(
         *(
-            vitals(1, t) | {f"tcp://{t}": vitals(1, t, worker=f"w{t}")["tcp://node:9000"]}
+            metrics(1, t) | {f"tcp://{t}": metrics(1, t, worker=f"w{t}")["tcp://node:9000"]}
             for t in range(300)
         )
     )

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 import multigpu as mg
 from multigpu.cli.main import main
 from multigpu.notebook.scaling import Scaling, _row
-from tests.notebook.fakes import vitals
+from tests.notebook.fakes import metrics
 from tests.support import random
 
 
@@ -48,7 +48,7 @@ def test_work_that_never_reaches_the_workers_is_pointed_out(team):
 
 
 def measured(seconds, weak=False, **options):
-    rows = [_row(list(vitals(n, **options).values()), [t, t, 2 * t]) for n, t in seconds.items()]
+    rows = [_row(list(metrics(n, **options).values()), [t, t, 2 * t]) for n, t in seconds.items()]
     return Scaling(rows, weak, "Python")
 
 

@@ -103,8 +103,8 @@ def test_without_a_gpu_auto_says_so_and_cuda_raises(no_cluster, caplog):
 
 
 def test_a_gpu_without_its_packages_is_not_quietly_left_idle(monkeypatch):
-    monkeypatch.setattr("multigpu.runtime.launch.visible_gpus", lambda: [2**30])
-    monkeypatch.setattr("multigpu.runtime.launch.find_spec", lambda name: None)
+    monkeypatch.setattr("multigpu.runtime.cluster.launch.visible_gpus", lambda: [2**30])
+    monkeypatch.setattr("multigpu.runtime.cluster.launch.find_spec", lambda name: None)
     with pytest.raises(RuntimeError, match="cuda12 or cuda13"):
         mg.start()
 

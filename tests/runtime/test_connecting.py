@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import multigpu as mg
-from multigpu.runtime.plugin import plugin_of
+from multigpu.runtime.cluster.plugin import plugin_of
 from tests.support import definite, eventually, solves
 
 LOOPBACK = {

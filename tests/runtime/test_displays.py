@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import multigpu as mg
-from multigpu.runtime import progress_bar
-from multigpu.runtime.facts import Facts, in_bytes, in_seconds, per_second
+from multigpu.runtime.monitoring import progress_bar
+from multigpu.runtime.monitoring.formatting import Facts, in_bytes, in_seconds, per_second
 from tests.support import definite, eventually, random
 
 

@@ -8,8 +8,8 @@ import pytest
 from distributed import Client, WorkerPlugin
 
 import multigpu as mg
+from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.layout import Layout
-from multigpu.runtime.parcel import Parcel
 from tests.support import backward_error, definite, eps, eventually, stored_keys
 
 
@@ -25,7 +25,7 @@ class Census(WorkerPlugin):
         held = {"input": {}, "factor": {}}
         for name in list(self.worker.state.tasks):
             value = self.worker.data.get(name)
-            if isinstance(value, Parcel) and "cut" not in name[0]:
+            if isinstance(value, DevicePayload) and "cut" not in name[0]:
                 held["factor"].update({id(array): array.nbytes for array in value.arrays()})
             elif hasattr(value, "nbytes"):
                 held["input"][name] = value.nbytes

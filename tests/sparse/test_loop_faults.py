@@ -16,8 +16,8 @@ import pytest
 import multigpu as mg
 from multigpu.notebook.page import body
 from multigpu.notebook.watcher import Watcher
-from multigpu.runtime.cluster import current_workers
-from multigpu.runtime.graph import GraphPlan
+from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.execution.graph import GraphPlan
 from multigpu.sparse.space import Space
 from tests.sparse.matrices import poisson, residual
 from tests.support import eventually, random
@@ -42,7 +42,7 @@ def is_idle(cluster):
 
 def iteration(team):
     watcher = Watcher()
-    watcher.update(team.vitals(), team.activity.operations())
+    watcher.update(team.metrics(), team.activity.operations())
     running = any(o.name == "gmres" and o.state == "running" for o in team.activity.operations())
     return watcher.curve[1].iterations[-1] if running and watcher.curve else 0, watcher
 

@@ -17,7 +17,7 @@ import psutil
 
 from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, reductions, spectra, stacks
 from multigpu.backend.cpu.sparse import CpuSparse
-from multigpu.backend.protocol import Array, BackendName, Mark, Memory, Span, Timer
+from multigpu.backend.protocol import Array, BackendName, Event, Memory, Span, Timer
 from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
 
@@ -95,9 +95,9 @@ class CpuBackend:
         timer.elapsed = time.perf_counter() - start
 
     def lane(
-        self, index: int | None, *, after: Iterable[Mark], uses: object
-    ) -> AbstractContextManager[Mark]:
-        return nullcontext(Mark())
+        self, index: int | None, *, after: Iterable[Event], uses: object
+    ) -> AbstractContextManager[Event]:
+        return nullcontext(Event())
 
     def modular(self) -> ModuleType:
         from multigpu.backend.cpu import modular

@@ -11,7 +11,7 @@ import cupy
 from cuda.bindings import driver
 
 from multigpu.backend.cuda.handles import Handles
-from multigpu.backend.protocol import Mark, Span
+from multigpu.backend.protocol import Event, Span
 
 UPDATE_LANES = 2
 """With two, one column's small kernels and last partial wave overlap the next column's product."""
@@ -76,7 +76,7 @@ class Lanes:
             handles.make_all(stream or 0)
 
     @contextmanager
-    def lane(self, index: int | None, *, after: Iterable[Mark], uses: object) -> Iterator[Mark]:
+    def lane(self, index: int | None, *, after: Iterable[Event], uses: object) -> Iterator[Event]:
         self.open()
         self.tidy()
         number = 0 if index is None else 1 + index % UPDATE_LANES
@@ -87,7 +87,7 @@ class Lanes:
             if mark.event is not None:
                 stream.wait_event(mark.event)
         start = stream.record(cupy.cuda.Event()) if self.timer else None
-        end = Mark()
+        end = Event()
         with stream:
             yield end
         end.event = stream.record(cupy.cuda.Event(disable_timing=not self.timer))

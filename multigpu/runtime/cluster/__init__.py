@@ -1,0 +1,1 @@
+"""Starting a cluster, connecting to one, and the plugin that gives each worker its backend."""

@@ -1,0 +1,183 @@
+"""Starting a cluster on this machine."""
+
+from __future__ import annotations
+
+import logging
+import math
+import warnings
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from distributed.deploy import Cluster as BaseCluster
+
+from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.runtime.cluster.cluster import (
+    STALL_TIMEOUT,
+    Cluster,
+    check_stall_timeout,
+)
+from multigpu.runtime.cluster.plugin import BackendPlugin
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.operands import check_choice, positive_integer
+
+_POOL_SHARE = 0.9
+"""Of a GPU, for its workers' pools. Contexts and libraries need the rest."""
+_SPILL_SHARE = 0.8
+"""Of a pool, for stored results. Running tasks need the rest."""
+
+_LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+    "worker_dashboard_address": "127.0.0.1:0",
+}
+
+_started: tuple[tuple[object, ...], Cluster] | None = None
+
+
+def start(
+    workers: int | None = None,
+    *,
+    backend: Literal["auto", "cuda", "cpu"] = "auto",
+    device_memory_limit: int | float | str | None = "auto",
+    protocol: Literal["tcp", "ucx"] = "tcp",
+    **options: Any,
+) -> Cluster:
+    """Start workers on this machine, and make them the place where Dask arrays are computed.
+
+    Called again, as from a re-run cell, it returns the running cluster if the arguments match,
+    and otherwise closes that one first. A script must call it under
+    ``if __name__ == "__main__":``, because the workers import the script.
+
+    Parameters
+    ----------
+    workers
+        By default one for each visible GPU, or up to four on the CPU. More workers than GPUs
+        share them, and divide their memory.
+    backend
+        "auto" takes the GPUs, or the CPU if there is none, and says so. "cuda" then raises.
+    device_memory_limit
+        What a GPU worker stores before it spills to the host: bytes, text such as "20GB", or a
+        fraction of the GPU. None never spills.
+    protocol
+        "ucx" is for InfiniBand on a trusted network. It listens on every interface.
+    **options
+        `stall_timeout`, the seconds without progress that raise `WorkerLostError` (300), and
+        any argument of `dask_cuda.LocalCUDACluster` or `distributed.LocalCluster`.
+    """
+    global _started
+    if workers is not None:
+        workers = positive_integer("workers", workers)
+    if "n_workers" in options:
+        raise ValueError("pass the number of workers as workers=, not n_workers=")
+    check_choice("backend", backend, ("auto", "cuda", "cpu"))
+    check_choice("protocol", protocol, ("tcp", "ucx"))
+    stall_timeout = check_stall_timeout(options.pop("stall_timeout", STALL_TIMEOUT))
+    gpus = _usable_gpus(backend)
+    if protocol == "ucx":
+        _check_ucx(gpus)
+
+    arguments = workers, gpus, device_memory_limit, protocol, stall_timeout, options
+    if _started:
+        (previous, cluster), _started = _started, None
+        if previous == arguments and cluster.client.status == "running":
+            _started = previous, cluster
+            return cluster
+        cluster.close()
+
+    if backend == "auto" and not gpus:
+        logging.getLogger("multigpu").warning("multigpu: found no GPU, so starting CPU workers")
+    settings = {**_LOOPBACK, "threads_per_worker": 1, **options}
+    if "interface" in options:
+        del settings["host"]
+    if protocol == "ucx" or "security" not in options:
+        settings["protocol"] = protocol
+    if gpus:
+        local, plugin = _gpu_cluster(workers, gpus, device_memory_limit, settings)
+    else:
+        local, plugin = _cpu_cluster(workers or min(CPU_COUNT, 4), settings)
+    owned = [local]
+    try:
+        owned.append(Client(local))
+        team = Workers(owned[-1], plugin, stall_timeout)
+        team.roster()
+    except BaseException:
+        for thing in reversed(owned):
+            thing.close()
+        raise
+    _started = arguments, Cluster(team, owned)
+    return _started[1]
+
+
+def _usable_gpus(backend: str) -> int:
+    gpus = 0 if backend == "cpu" else len(visible_gpus())
+    if backend == "cuda" and not gpus:
+        raise RuntimeError(
+            "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass backend='cpu'"
+        )
+    needs = ("cupy", "dask_cuda", "nvmath", "rmm") if gpus else ()
+    if missing := [name for name in needs if not find_spec(name)]:
+        raise RuntimeError(
+            f"there is a GPU, but {', '.join(missing)} cannot be imported; install multigpu with "
+            "its cuda12 or cuda13 extra, or pass backend='cpu'"
+        )
+    return gpus
+
+
+def _check_ucx(gpus: int) -> None:
+    if not gpus:
+        raise ValueError("protocol='ucx' is for GPU workers; leave it out on the CPU")
+    if not find_spec("distributed_ucxx"):
+        raise RuntimeError("protocol='ucx' needs multigpu's ucx12 or ucx13 extra")
+    warnings.warn(
+        "UCX listens on every network interface, and a Dask port runs whatever it is sent; "
+        "use protocol='ucx' only on a network that you trust",
+        stacklevel=3,
+    )
+
+
+class _Patient:
+    """Leaves dead workers to their nannies.
+
+    Dask closes a nanny for good if its worker is absent 15 s after a death, which is so if it is
+    slow to restart, or has just died again.
+    """
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        BaseCluster._update_worker_status(self, op, msg)
+
+
+class _CpuCluster(_Patient, LocalCluster):
+    pass
+
+
+def _cpu_cluster(workers: int, settings: dict[str, Any]) -> tuple[Any, BackendPlugin]:
+    threads = max(1, CPU_COUNT // (workers * settings["threads_per_worker"]))
+    return _CpuCluster(n_workers=workers, **settings), BackendPlugin(blas_threads=threads)
+
+
+def _gpu_cluster(
+    workers: int | None, gpus: int, device_memory_limit: object, settings: dict[str, Any]
+) -> tuple[Any, BackendPlugin]:
+    from dask_cuda import LocalCUDACluster
+
+    class SharingCluster(_Patient, LocalCUDACluster):
+        """Deals the GPUs to any number of workers, where Dask-CUDA stops at one each."""
+
+        def new_worker_spec(self) -> dict[int, Any]:
+            rank = min(set(range(len(self.worker_spec) + 1)) - set(self.worker_spec))
+            devices = self.cuda_visible_devices
+            others = dict.fromkeys(set(devices) - {devices[rank % len(devices)]})
+            only_that_one_free = SimpleNamespace(**{**vars(self), "worker_spec": others})
+            (spec,) = LocalCUDACluster.new_worker_spec(only_that_one_free).values()
+            return {rank: spec}
+
+    if (devices := settings.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = len(devices.split(",") if isinstance(devices, str) else devices)
+    workers = workers or gpus
+    share = _POOL_SHARE / math.ceil(workers / gpus)
+    limit = _SPILL_SHARE * share if device_memory_limit == "auto" else device_memory_limit
+    cluster = SharingCluster(n_workers=workers, device_memory_limit=limit, **settings)
+    return cluster, BackendPlugin(gpu_share=share)

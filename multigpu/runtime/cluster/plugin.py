@@ -1,0 +1,199 @@
+"""The worker plugin that owns a backend, and the wrapper through which every task reaches it."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from distributed import Worker, WorkerPlugin, get_worker
+from tornado.ioloop import PeriodicCallback
+
+from multigpu.backend.cpu import process
+from multigpu.backend.protocol import Backend
+from multigpu.backend.select import CPU, backend_of, cuda_backend
+from multigpu.runtime.comm import nccl as nccl_group
+from multigpu.runtime.comm.control_channel import PostOffice
+from multigpu.runtime.data import payload
+from multigpu.runtime.data.memory_budget import MemoryBudget, budget_of, memory_of
+from multigpu.runtime.data.payload import DevicePayload, Undelivered
+from multigpu.runtime.monitoring.metrics import METRIC, Transfers, metrics_of
+from multigpu.runtime.monitoring.telemetry import Label, Recorder, Work
+
+_TIDY_MILLISECONDS = 20
+
+
+class BackendPlugin(WorkerPlugin):
+    """Gives a worker, however late it joins, its backend: CUDA's if it is a Dask-CUDA worker.
+
+    `gpu_share` caps the memory pool, as a fraction of the GPU. `blas_threads` is for CPU workers.
+    """
+
+    name = "multigpu"
+    idempotent = True
+
+    def __init__(self, *, gpu_share: float | None = None, blas_threads: int | None = None) -> None:
+        self._gpu_share, self._blas_threads = gpu_share, blas_threads
+
+    def setup(self, worker: Worker) -> None:
+        self._worker = worker
+        self.recorder, self.post_office = Recorder(), PostOffice(worker)
+        self._reported: set[object] = set()
+        self.backend: Backend = CPU
+        if any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values()):
+            from dask_cuda.is_device_object import is_device_object
+
+            self.backend = backend = cuda_backend()
+            backend.serve(self._gpu_share)
+            is_device_object.register(DevicePayload)(DevicePayload.is_on_gpu)
+        elif self._blas_threads:
+            process.tune(self._blas_threads)
+        if worker.nanny and threading.current_thread() is threading.main_thread():
+            # Jupyter and terminals interrupt a whole process group. Stopping is the nanny's job.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self._transfers, self._identity = Transfers(worker), self.identity()
+        # A new dict, since a heartbeat may be in the middle of the old one.
+        worker.metrics = {**worker.metrics, METRIC: self._metrics}
+        self._chores = PeriodicCallback(self._tidy, _TIDY_MILLISECONDS)
+        self._chores.start()
+        logging.getLogger("distributed.worker").addFilter(self._is_news)
+
+    def teardown(self, worker: Worker) -> None:
+        logging.getLogger("distributed.worker").removeFilter(self._is_news)
+        self._chores.stop()
+        worker.metrics = {name: f for name, f in worker.metrics.items() if name != METRIC}
+        nccl_group.disconnect()
+        self.backend.close()
+
+    def leave_if_broken(self) -> None:
+        """Only a new process gets a new CUDA context, and its callers recover as from any death."""
+        if self.backend.is_broken():
+            logging.getLogger("multigpu").critical(
+                "worker %s stops: a kernel's fault has broken its CUDA context", self._worker.name
+            )
+            os._exit(1)
+
+    def _tidy(self) -> None:
+        self.leave_if_broken()
+        self.backend.tidy()
+        self.recorder.settle()
+        self._transfers.collect()
+
+    def _metrics(self, worker: Worker) -> dict[str, Any]:
+        return {
+            **self._identity,
+            **metrics_of(worker, self.backend, self.recorder, self._transfers),
+        }
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """Our tasks' errors reach the caller, so Dask need not log them too."""
+        if isinstance(record.args, tuple) and str(record.msg).startswith("Compute Failed"):
+            with suppress(KeyError):
+                self._reported.remove(record.args[0])
+                return False
+        return True
+
+    def memory_budget(self) -> MemoryBudget:
+        return budget_of(self._worker, self.backend)
+
+    def identity(self) -> dict[str, Any]:
+        device = self.backend.describe()
+        return {
+            "worker": str(self._worker.name),
+            "address": self._worker.address,
+            "host": socket.gethostname(),
+            "backend": self.backend.name,
+            "device": device["name"],
+            "device_id": device["id"],
+        }
+
+    def report(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        totals, tasks = self.recorder.read()
+        status = {
+            **self.identity(),
+            "memory": memory_of(self._worker, self.backend)._asdict(),
+            "received": {route: payload.received[route] for route in ("ipc", "ucx", "host")},
+            "totals": totals,
+        }
+        return status, [{**task, "worker": status["worker"]} for task in tasks]
+
+    def history(self, since: float | None = None) -> dict[str, Any]:
+        """For a trace: what has happened from a time on, by this host's clock."""
+        self._transfers.collect()
+        totals, tasks = self.recorder.read()
+        now = time.time()
+        return {
+            **self._identity,
+            "time": now,
+            "idle": self.recorder.is_idle(),
+            "count": totals["tasks"],
+            "tasks": [task for task in tasks if task["started"] >= (since or now)],
+            "transfers": [t for t in self._transfers.log if t["started"] >= (since or now)],
+        }
+
+    def run(self, label: Label, work: Work, function: Callable[..., Any], args: Any) -> Any:
+        key, started = self._worker.get_current_task(), time.time()
+        try:
+            for value in _payloads(args):
+                if isinstance(value, Undelivered):
+                    raise value.error
+            with self.backend.task(timed=True) as timer:
+                result = function(self.backend, *args)
+        except Exception as error:
+            self.leave_if_broken()
+            self._reported.add(key)
+            traceback.clear_frames(error.__traceback__)
+            # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
+            self._worker.loop.add_callback(self._worker.loop.call_later, 0.5, gc.collect)
+            raise
+        self.recorder.add(label, function.__name__.strip("_"), started, work, timer)
+        if shrunk := [value for value in _payloads(args) if value.shrinks]:
+            self._worker.loop.add_callback(self._weigh_again, key, shrunk)
+        return result
+
+    def _weigh_again(self, key: object, shrunk: list[DevicePayload]) -> None:
+        """Stop Dask from counting arrays twice, and spilling, as they pass from value to value."""
+        data, task = self._worker.data, self._worker.state.tasks.get(key)
+        resident = getattr(data, "device", getattr(data, "fast", data))
+        for dependency in task.dependencies if task else ():
+            if any(resident.get(dependency.key) is value for value in shrunk):
+                data[dependency.key] = resident[dependency.key]
+
+
+def _payloads(args: Iterable[object]) -> Iterator[DevicePayload]:
+    for value in args:
+        if isinstance(value, DevicePayload):
+            yield value
+        elif isinstance(value, list):
+            yield from _payloads(value)
+
+
+def plugin_of(worker: Worker) -> BackendPlugin:
+    return worker.plugins[BackendPlugin.name]
+
+
+def run_task(label: Label, work: Work, function: Callable[..., Any], *args: object) -> Any:
+    """Call ``function(backend, *args)`` with this worker's backend, or off a worker the data's."""
+    plugin = None
+    with suppress(ValueError, KeyError):
+        plugin = plugin_of(get_worker())
+    if plugin:
+        return plugin.run(label, work, function, args)
+    backend = backend_of(*args, *(array for value in _payloads(args) for array in value.arrays()))
+    with backend.task():
+        return function(backend, *args)
+
+
+def ask(method: str, *args: object, dask_worker: Worker) -> Any:
+    """For `Client.run`."""
+    plugin = plugin_of(dask_worker)
+    plugin.leave_if_broken()
+    return getattr(plugin, method)(*args)

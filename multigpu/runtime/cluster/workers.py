@@ -1,0 +1,183 @@
+"""A client's workers: who they are, where new work goes, and what is running on them."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import dask
+from distributed import Client
+
+from multigpu.backend.protocol import BackendName
+from multigpu.errors import WorkerLostError
+from multigpu.runtime.cluster import links, versions
+from multigpu.runtime.cluster.plugin import BackendPlugin, ask
+from multigpu.runtime.data.operands import positive_integer
+from multigpu.runtime.execution.plan import Result
+from multigpu.runtime.execution.supervisor import ANNOTATION, MOVABLE, Supervisor
+from multigpu.runtime.execution.watchdog import Watchdog
+from multigpu.runtime.monitoring.activity import Activity, Operation, current
+from multigpu.runtime.monitoring.metrics import gather_metrics
+from multigpu.runtime.monitoring.progress_bar import progress_bar
+
+_ANSWER_SECONDS = 8
+_ATTEMPTS = 3
+
+
+class Answer(NamedTuple):
+    value: Any
+    asked: float
+    received: float
+
+
+class Workers:
+    """A client's workers, each with a backend, and the watchdog for waiting on them."""
+
+    def __init__(self, client: Client, plugin: BackendPlugin, stall_timeout: float) -> None:
+        if client.asynchronous:
+            raise ValueError("multigpu needs a synchronous Client; leave out asynchronous=True")
+        self.client = client
+        self.watchdog = Watchdog(client, stall_timeout)
+        self.activity = Activity()
+        self.holders, self.closings = 0, 0
+        """Its open `Cluster`s, and how often the last has closed. A borrowed client stays open."""
+        self.chosen: ContextVar[Sequence[str] | None] = ContextVar("chosen", default=None)
+        self.known: dict[str, dict[str, Any]] = {}
+        self._capacities: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self.losses = 0
+        """How often a worker has been found missing."""
+        self._checked = self.addresses()
+        # First, for a plugin fails obscurely where this package is missing.
+        versions.check(client, self.watchdog, sorted(self._checked))
+        self.watchdog.call(lambda: client.register_plugin(Supervisor()))
+        self.watchdog.call(lambda: client.register_plugin(plugin))
+        client.multigpu_workers = self
+
+    def run(self, function: Callable[..., Any], *args: object, on: Sequence[str]) -> dict[str, Any]:
+        return self.watchdog.call(
+            lambda: self.client.run(function, *args, workers=list(on)), needs=on
+        )
+
+    def run_where_possible(self, function: Callable[..., Any], *args: object) -> dict[str, Answer]:
+        """The answers of those workers that give one soon."""
+
+        async def one(address: str) -> Answer:
+            asked, call = time.time(), self.client.run(function, *args, workers=[address])
+            answer = await asyncio.wait_for(call, _ANSWER_SECONDS)
+            return Answer(answer[address], asked, time.time())
+
+        addresses = sorted(self.addresses())
+        answers = self.watchdog.call(
+            lambda: asyncio.gather(*map(one, addresses), return_exceptions=True)
+        )
+        return {a: x for a, x in zip(addresses, answers, strict=True) if isinstance(x, Answer)}
+
+    def metrics(self) -> dict[str, dict[str, Any]]:
+        return self.watchdog.ask_scheduler(gather_metrics)
+
+    @contextmanager
+    def operation(self, name: str, flops: float) -> Iterator[Operation | None]:
+        """A new operation, or None inside another, of which this is then a step."""
+        if outer := current.get():
+            outer.expected = max(outer.expected, flops)
+            yield None
+            return
+        with self.activity.begin(name, flops) as operation, progress_bar(operation, self.metrics):
+            yield operation
+
+    def addresses(self) -> set[str]:
+        return set(self.watchdog.call(self.client.nthreads))
+
+    def roster(self) -> list[dict[str, Any]]:
+        """Every worker's identity, in the order of their names. Waits for there to be one."""
+        deadline = time.monotonic() + self.watchdog.patience
+        while True:
+            while not (addresses := self.addresses()):
+                if time.monotonic() > deadline:
+                    raise WorkerLostError(
+                        "the cluster has no workers; start some, or see their logs"
+                    )
+                time.sleep(0.1)
+            try:
+                with self._lock:
+                    if addresses != set(self.known):
+                        known = self._meet(sorted(addresses))
+                        self.losses += bool(self.known.keys() - addresses)
+                        self.known = known
+                    return sorted(
+                        self.known.values(), key=lambda w: (len(w["worker"]), w["worker"])
+                    )
+            except WorkerLostError:
+                if not self.has_lost_any_of(addresses):
+                    raise
+
+    def has_lost_any_of(self, addresses: set[str]) -> bool:
+        time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
+        return bool(addresses - self.addresses())
+
+    def again_after_losses(self, call: Callable[[], Result], whole: Operation | None) -> Result:
+        """Updates are in place, so a lost worker means starting again from the inputs."""
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left, losses = attempts_left - 1, self.losses
+            try:
+                return call()
+            except WorkerLostError as error:
+                explained = self.losses > losses or self.has_lost_any_of(set(self.known))
+                if not (attempts_left and explained):
+                    raise
+                traceback.clear_frames(error.__traceback__)
+                if whole:
+                    whole.start_again()
+
+    def _meet(self, addresses: list[str]) -> dict[str, dict[str, Any]]:
+        if not self._checked.issuperset(addresses):
+            versions.check(self.client, self.watchdog, addresses)
+            self._checked = set(addresses)
+        known = self.run(ask, "identity", on=addresses)
+        has = {f"worker {address}": worker["backend"] for address, worker in known.items()}
+        if len(backends := set(has.values())) > 1:
+            raise ValueError(
+                f"the workers' backends differ: {versions.listing(has)}; "
+                "start all of them with Dask-CUDA, or none"
+            )
+        if backends == {"cuda"}:
+            links.link(lambda function, *args: self.run(function, *args, on=addresses))
+        budgets = self.run(ask, "memory_budget", on=addresses)
+        self._capacities.update(
+            {address: memory_budget.capacity for address, memory_budget in budgets.items()}
+        )
+        return known
+
+    def capacity(self, addresses: Sequence[str]) -> int:
+        return min(self._capacities[address] for address in addresses)
+
+    @property
+    def backend(self) -> BackendName:
+        return next(iter(self.known.values() or self.roster()))["backend"]
+
+    @contextmanager
+    def using(self, workers: int) -> Iterator[None]:
+        roster = self.roster()
+        if positive_integer("workers", workers) > len(roster):
+            raise ValueError(f"cannot use {workers} workers: the cluster has {len(roster)}")
+        token = self.chosen.set([worker["worker"] for worker in roster[:workers]])
+        addresses = [worker["address"] for worker in roster[:workers]]
+        try:
+            with dask.annotate(workers=addresses, **{ANNOTATION: MOVABLE}):
+                yield
+        finally:
+            self.chosen.reset(token)
+
+    def placement(self) -> list[str]:
+        """The addresses of the workers that new work goes to."""
+        roster, chosen = self.roster(), self.chosen.get()
+        in_use = [worker for worker in roster if chosen is None or worker["worker"] in chosen]
+        return [worker["address"] for worker in in_use or roster[: len(chosen or ())]]

@@ -1,0 +1,1 @@
+"""The communicator through which ranks exchange arrays, and its transports."""

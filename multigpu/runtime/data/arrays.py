@@ -1,0 +1,127 @@
+"""Moving arrays onto the workers' devices, and back."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Array
+from multigpu.backend.select import backend_of, to_host
+from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.data.operands import as_operand, is_dask
+from multigpu.runtime.data.regions import (
+    assemble,
+    bring,
+    even_sizes,
+    holders_of,
+    regions_of,
+    shape_of,
+)
+from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.execution.graph import GraphPlan
+from multigpu.runtime.execution.immediate import ProcessExecutor
+from multigpu.runtime.execution.plan import CLIENT, Chunks, Plan
+from multigpu.runtime.layout import Layout, chunk_count
+from multigpu.runtime.monitoring.telemetry import Work
+
+
+def asarray(x: Any, *, chunks: Any = "auto") -> Array:
+    """Put an array on the workers' devices, and keep it there, as a Dask array of the same dtype.
+
+    With no cluster, the chunks stay in this process, on the device that `x` is on.
+
+    Parameters
+    ----------
+    x
+        A NumPy, CuPy or Dask array, a CUDA tensor, or a nested list.
+    chunks
+        As in `dask.array`. With "auto", a square matrix takes the layout that the
+        factorizations use. Any other Dask array keeps its chunks, and any other array is split
+        along its first axis, into at least one chunk for each worker.
+    """
+    x = as_operand(x, "x")
+    team = current_workers(x)
+    executor = (
+        ClusterExecutor(team) if team else ProcessExecutor(backend_of(getattr(x, "_meta", x)), True)
+    )
+    dtype = x.dtype.newbyteorder("=")
+
+    def build(plan: Plan) -> Array:
+        source = plan.source(x)
+        target, layout = _target_chunks(x, chunks, plan)
+        moves, needs = [], Counter[str]()
+        for i, region in enumerate(regions_of(target)):
+            shape = shape_of(region)
+            holders = holders_of(source, region)
+            worker = layout.owner(i) if layout else plan.workers[i % len(plan.workers)]
+            unchanged = target == source.chunks and CLIENT not in holders and is_dask(x)
+            if unchanged and not layout and holders and holders[0] in plan.workers:
+                worker = holders[0]
+            if not (unchanged and holders == [worker]):
+                needs[worker] += math.prod(shape) * dtype.itemsize
+            moves.append((region, shape, worker, unchanged))
+        if not team or plan.backend_name == "cpu":  # GPU workers spill what does not fit
+            plan.reserve(needs)
+
+        handles = []
+        for region, shape, worker, unchanged in moves:
+            pieces = bring(plan, source, region, to=worker, movable=True)
+            work = Work(bytes=math.prod(shape) * dtype.itemsize)
+            arguments = pieces, shape, dtype, unchanged
+            handles.append(plan.call(assemble, *arguments, on=worker, work=work, movable=True))
+        return executor.array(plan.finish(plan.as_chunks(handles, target)), target, dtype)
+
+    return executor.run("asarray", build)
+
+
+def finished(x: Array) -> Array:
+    """A lazy view of finished chunks, such as a slice or a transpose, as finished chunks."""
+    return asarray(x, chunks=x.chunks) if is_dask(x) and len(x.dask.layers) > 1 else x
+
+
+def _target_chunks(x: Array, chunks: Any, plan: Plan) -> tuple[Chunks, Layout | None]:
+    from dask.array.core import normalize_chunks
+
+    if not (isinstance(chunks, str) and chunks == "auto"):
+        return normalize_chunks(chunks, x.shape, dtype=x.dtype), None
+    if x.ndim == 2 and x.shape[0] == x.shape[1] > 0:
+        layout = Layout.choose(x.shape, plan.backend_name, plan.workers)
+        return ((x.shape[0],), layout.widths), layout
+    if is_dask(x):
+        return x.chunks, None
+    if not x.size or not x.ndim:
+        return tuple((size,) for size in x.shape), None
+    first = even_sizes(len(x), chunk_count(x.nbytes, plan.backend_name, len(plan.workers)))
+    return (first, *((size,) for size in x.shape[1:])), None
+
+
+def to_numpy(x: Any) -> Array:
+    """Any array as a NumPy array on the host.
+
+    A Dask array is computed, and converted on the workers, so the client needs no GPU.
+    """
+    x = as_operand(x, "x")
+    if not is_dask(x):
+        return to_host(x)
+    on_host = x.map_blocks(to_host, meta=np.empty((0,) * x.ndim, x.dtype))
+    team = current_workers(x)
+    if team is None:
+        return np.asarray(on_host.compute())
+
+    def build(plan: GraphPlan) -> Array:
+        out, futures, regions = (
+            np.empty(x.shape, x.dtype),
+            plan.persist(on_host),
+            regions_of(x.chunks),
+        )
+        step = max(1, 2**28 // max(1, math.prod(x.chunksize) * x.dtype.itemsize))
+        for start in range(0, len(futures), step):
+            blocks = plan.fetch(futures[start : start + step])
+            for region, block in zip(regions[start:], blocks, strict=False):
+                out[region] = block
+        return out
+
+    return ClusterExecutor(team).run_graph("to_numpy", build)

@@ -1,0 +1,52 @@
+"""How much more a worker can take: on its device, and by spilling to the host."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from distributed import Worker
+
+from multigpu.backend.protocol import Backend, Memory
+from multigpu.backend.select import CPU
+from multigpu.errors import OutOfMemoryError
+
+_PAUSE_FRACTION = 0.8
+"""Dask pauses a worker at this fraction of its memory limit."""
+
+
+class MemoryBudget(NamedTuple):
+    capacity: int
+    """What the device stores at most."""
+    free: int
+    with_spilling: int
+    """Zero if the worker does not spill."""
+
+    def refusal(self, need: int, at_once: int | None, who: str) -> OutOfMemoryError | None:
+        if need <= self.free:
+            return None
+        if at_once is None or not self.with_spilling:
+            return OutOfMemoryError(need, self.free, who)
+        if need > self.with_spilling:
+            return OutOfMemoryError(need, self.with_spilling, f"{who}, with its host's memory,")
+        return OutOfMemoryError(at_once, self.free, who) if at_once > self.free else None
+
+
+def memory_of(worker: Worker, backend: Backend) -> Memory:
+    used, free = backend.memory()
+    if backend is CPU and (limit := worker.memory_manager.memory_limit):
+        free = min(free, max(0, int(_PAUSE_FRACTION * limit) - used))
+    return Memory(used, free)
+
+
+def spill_limit(worker: Worker) -> int:
+    """Dask-CUDA's `device_memory_limit`, or 0."""
+    return int(getattr(getattr(worker.data, "device_buffer", None), "n", 0))
+
+
+def budget_of(worker: Worker, backend: Backend) -> MemoryBudget:
+    used, free = memory_of(worker, backend)
+    if not (limit := spill_limit(worker)):
+        return MemoryBudget(used + free, free, 0)
+    return MemoryBudget(
+        min(limit, used + free), free, max(0, limit - used) + memory_of(worker, CPU).free
+    )

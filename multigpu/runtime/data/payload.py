@@ -1,0 +1,159 @@
+"""Values of our own that Dask stores, spills and sends between workers.
+
+A parcel is pickled, except that its device arrays take the best way open to them: a CUDA IPC
+ticket to a worker on the same host, device frames over UCX, or else a copy through the host.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from dask.sizeof import sizeof
+from distributed.comm import get_address_host
+from distributed.protocol import dask_deserialize, dask_serialize
+from distributed.protocol.cuda import cuda_deserialize, cuda_dumps, cuda_loads, cuda_serialize
+
+from multigpu.backend.protocol import Array, is_column_major
+from multigpu.backend.select import cuda_backend, gpu_of, to_host
+from multigpu.errors import WorkerLostError
+
+ipc_hosts: set[str] = set()
+"""The hosts on which every worker has read this process's probe. Kept by `links`."""
+
+received: Counter[str] = Counter()
+"""Bytes that this process has received in parcels, by route: "ipc", "ucx" or "host"."""
+
+Frames = list[Any]
+Header = dict[str, Any]
+
+
+class DevicePayload:
+    shrinks = False
+    """Whether the tasks that read it take its arrays away."""
+
+    def arrays(self) -> Iterable[Array]:
+        raise NotImplementedError
+
+    def outgoing(self) -> DevicePayload:
+        """What another worker needs of it."""
+        return self
+
+    def is_on_gpu(self) -> bool:
+        return any(gpu_of(array) is not None for array in self.arrays())
+
+
+@dataclass
+class Undelivered(DevicePayload):
+    """Stands for a parcel that could not be received. Dask would retry the transfer for ever."""
+
+    error: Exception
+
+    def arrays(self) -> Iterable[Array]:
+        return ()
+
+
+@sizeof.register(DevicePayload)
+def _size(payload: DevicePayload) -> int:
+    return sum(array.nbytes for array in payload.arrays())
+
+
+def _compact(array: Array, xp: Any = np) -> Array:
+    return xp.asarray(array, order="F" if is_column_major(array) else "C")
+
+
+class _Pickler(pickle.Pickler):
+    on_device: list[Array]
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, type) or gpu_of(value) is None:
+            return None
+        self.on_device.append(value)
+        return len(self.on_device) - 1
+
+    def reducer_override(self, value: object) -> Any:
+        return _compact(value).__reduce_ex__(5) if isinstance(value, np.ndarray) else NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    on_device: list[Array]
+
+    def persistent_load(self, index: int) -> Array:
+        return self.on_device[index]
+
+
+def _dumps(value: object, on_device: list[Array]) -> Frames:
+    """A pickle and its host buffers. Device arrays are left out, and appended to `on_device`."""
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.on_device = on_device
+    pickler.dump(value)
+    return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
+
+
+def _loads(frames: Frames, on_device: list[Array]) -> Any:
+    buffers = [bytearray(frame) if memoryview(frame).readonly else frame for frame in frames[1:]]
+    unpickler = _Unpickler(io.BytesIO(frames[0]), buffers=buffers)
+    unpickler.on_device = on_device
+    return unpickler.load()
+
+
+@dask_serialize.register(DevicePayload)
+def _serialize(payload: DevicePayload, context: Header | None = None) -> tuple[Header, Frames]:
+    recipient = (context or {}).get("recipient", {}).get("address")  # none when spilling
+    by_ipc = recipient is not None and get_address_host(recipient) in ipc_hosts
+    on_device: list[Array] = []
+    # Pickling waits for the parcel's marks, so its arrays are read only afterwards.
+    frames = _dumps(payload.outgoing() if recipient else payload, on_device)
+    ipc = cuda_backend().ipc if by_ipc else None
+    stand_ins = [(ipc and ipc.issue(array)) or to_host(array) for array in on_device]
+    return {"split": len(frames), "sent": bool(recipient)}, frames + _dumps(stand_ins, [])
+
+
+@dask_deserialize.register(DevicePayload)
+def _deserialize(header: Header, frames: Frames) -> DevicePayload:
+    ours, theirs = frames[: header["split"]], frames[header["split"] :]
+    try:
+        on_device = [_to_device(stand_in) for stand_in in _loads(theirs, [])]
+    except Exception as error:
+        if isinstance(error, MemoryError):
+            return Undelivered(cuda_backend().explain(error).with_traceback(None))
+        return Undelivered(WorkerLostError(f"data from another worker did not arrive: {error!r}"))
+    if header["sent"]:
+        received["host"] += sum(memoryview(frame).nbytes for frame in ours[1:] + theirs[1:])
+    return _loads(ours, on_device)
+
+
+def _to_device(stand_in: Any) -> Array:
+    backend = cuda_backend()
+    if isinstance(stand_in, np.ndarray):
+        array = backend.asarray(stand_in)
+        backend.xp.cuda.get_current_stream().synchronize()
+        return array
+    if backend.ipc is None:
+        raise RuntimeError("this process is not one of the cluster's GPU workers")
+    array = backend.ipc.redeem(stand_in)
+    received["ipc"] += array.nbytes
+    return array
+
+
+@cuda_serialize.register(DevicePayload)
+def _serialize_for_ucx(payload: DevicePayload) -> tuple[Header, Frames]:
+    if not payload.is_on_gpu():
+        raise NotImplementedError("so Dask tries its next serializer")
+    on_device: list[Array] = []
+    frames = _dumps(payload.outgoing(), on_device)
+    packed = [cuda_dumps(_compact(array, cuda_backend().xp)) for array in on_device]
+    return {"arrays": [header for header, _ in packed]}, [frame for _, (frame,) in packed] + frames
+
+
+@cuda_deserialize.register(DevicePayload)
+def _deserialize_from_ucx(header: Header, frames: Frames) -> DevicePayload:
+    on_device = [cuda_loads(array, [frames[i]]) for i, array in enumerate(header["arrays"])]
+    received["ucx"] += sum(array.nbytes for array in on_device)
+    return _loads(frames[len(on_device) :], on_device)

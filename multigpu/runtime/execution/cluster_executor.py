@@ -1,0 +1,83 @@
+"""A cluster as the place where plans run, and run again if a worker is lost."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import ClassVar, Literal
+
+import numpy as np
+from distributed import futures_of
+
+from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.backend.protocol import Array, BackendName, DType
+from multigpu.backend.select import cuda_backend
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.execution.graph import GraphPlan
+from multigpu.runtime.execution.immediate import dask_array
+from multigpu.runtime.execution.plan import Chunks, Handle, Plan, Result
+from multigpu.runtime.monitoring.results import held_by_workers, with_display
+
+
+@dataclass(frozen=True)
+class ClusterExecutor:
+    team: Workers
+    as_dask: ClassVar[Literal[True]] = True
+    backend: ClassVar[None] = None
+
+    @property
+    def backend_name(self) -> BackendName:
+        return self.team.backend
+
+    def resources(self) -> tuple[int, int]:
+        """How many workers new work goes to, and the bytes that each can store."""
+        workers = self.team.placement()
+        return len(workers), self.team.capacity(workers)
+
+    def run(self, operation: str, build: Callable[[Plan], Result], flops: float = 0) -> Result:
+        """`flops` is an estimate, for an operation whose steps make plans of their own."""
+        return self.run_graph(operation, build, flops)
+
+    def run_graph(
+        self, operation: str, build: Callable[[GraphPlan], Result], flops: float = 0
+    ) -> Result:
+        with self.team.operation(operation, flops) as whole:
+            try:
+                return self.team.again_after_losses(lambda: self._attempt(operation, build), whole)
+            except BaseException as error:
+                # A notebook keeps its last traceback, which would keep the steps' matrices.
+                traceback.clear_frames(error.__traceback__)
+                raise
+
+    def _attempt(self, operation: str, build: Callable[[GraphPlan], Result]) -> Result:
+        plan, failed = GraphPlan(self.team, operation), True
+        try:
+            result, failed = build(plan), False
+            return result
+        finally:
+            plan.close(failed=failed)
+
+    def array(self, stored: Sequence[Handle], chunks: Chunks, dtype: DType) -> Array:
+        array = dask_array(stored[0].key[0], stored, chunks, self.meta(len(chunks), dtype))
+        return with_display(array, self.team)
+
+    def held(self, values: Sequence[Handle]) -> dict[str, int]:
+        """The bytes of these stored results or arrays, by place."""
+        return held_by_workers(self.team, futures_of(list(values)))
+
+    def meta(self, ndim: int, dtype: DType) -> Array:
+        """An empty array of the chunks' type, or NumPy's on a client that has no GPU."""
+        xp = cuda_backend().xp if self.team.backend == "cuda" and _client_has_cupy() else np
+        return xp.empty((0,) * ndim, dtype)
+
+    def release(self, stored: Sequence[Handle]) -> None:
+        for future in stored:
+            future.release()
+
+
+@cache
+def _client_has_cupy() -> bool:
+    return bool(find_spec("cupy") and find_spec("nvmath") and visible_gpus())

@@ -1,0 +1,214 @@
+"""Plans that are recorded as a Dask graph, and run on the workers."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dask import delayed, is_dask_collection
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.sizeof import sizeof
+from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
+from distributed import Future
+
+from multigpu.backend.protocol import Array
+from multigpu.errors import WorkerLostError
+from multigpu.runtime.cluster.plugin import ask, run_task
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.execution import ranks
+from multigpu.runtime.execution.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
+from multigpu.runtime.execution.supervisor import (
+    ANNOTATION,
+    FIXED,
+    MOVABLE,
+    acquire_gang_lock,
+    release_gang_lock,
+)
+from multigpu.runtime.layout import Layout
+from multigpu.runtime.monitoring.activity import Drawing, Operation, current
+from multigpu.runtime.monitoring.formatting import device_of
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work
+
+_ATTEMPTS = 3
+_LOOP_PRIORITY = 10**9
+_EMBEDDED_BYTES = 2**22
+"""Up to this much of the caller's data goes into the graph, where it outlives any worker."""
+
+
+class GraphPlan:
+    def __init__(self, team: Workers, operation: str) -> None:
+        self.workers: Sequence[str] = team.placement()
+        self.backend_name, self.capacity = team.backend, team.capacity(self.workers)
+        self._team, self._client, self._operation = team, team.client, operation
+        self._token = uuid.uuid4().hex
+        self._whole = current.get() or Operation(operation)
+        self._label = Label(operation, self._whole.id, self._token)
+        self._tasks: dict[object, Task] = {}
+        self._notes: dict[str, dict[object, Any]] = {"workers": {}, "priority": {}, ANNOTATION: {}}
+        self._embedded, self._serial, self._lock_holder = 0, itertools.count(), ""
+        self._inputs: list[Future] = []
+        self._outputs: list[Future] = []
+
+    def source(self, array: Array) -> Source:
+        if not is_dask(array):
+            return Source.whole(array, CLIENT)
+        futures = self.persist(array)
+        blocks = zip(futures, self.holders(futures), strict=True)
+        return Source(array.chunks, dict(zip(grid(array.chunks), blocks, strict=True)))
+
+    def persist(self, array: Array) -> list[Future]:
+        """The futures of a Dask array's chunks, in C order, computed if they were not."""
+        keys = [(array.name, *place) for place in grid(array.chunks)]
+        if len(array.dask.layers) == 1:
+            futures = [array.dask[key] for key in keys]
+            if all(isinstance(future, Future) for future in futures):
+                return futures
+        graph = self._client.persist(array).dask
+        futures = [graph[key] for key in keys]
+        self._inputs += futures
+        return futures
+
+    def compute(self, values: Sequence[Any]) -> list[Handle]:
+        lazy = {i: x for i, x in enumerate(values) if not isinstance(x, Future)}
+        wrapped = [
+            x if is_dask_collection(x) else delayed(x, traverse=False) for x in lazy.values()
+        ]
+        made = dict(zip(lazy, self._client.compute(wrapped), strict=True))
+        self._inputs += made.values()
+        return [made.get(i, x) for i, x in enumerate(values)]
+
+    def send(self, value: object, *, to: str) -> Handle:
+        if (size := sizeof(value)) + self._embedded <= _EMBEDDED_BYTES:
+            self._embedded += size
+            return DataNode(None, value)
+        scatter = self._client.scatter
+        self._inputs += self._team.watchdog.call(lambda: scatter([value], [to], hash=False), [to])
+        return self._inputs[-1]
+
+    def holders(self, stored: Sequence[Handle]) -> list[str]:
+        for _ in range(_ATTEMPTS):
+            self._team.watchdog.wait(stored)
+            who_has = self._team.watchdog.call(lambda: self._client.who_has(stored))
+            if all(who_has.get(future.key) for future in stored):
+                return [min(who_has[future.key]) for future in stored]
+            time.sleep(0.1)  # the news of a loss is on its way
+        raise WorkerLostError("an operand is not on this cluster; send it again with mg.asarray")
+
+    def reserve(self, needs: Mapping[str, int], at_once: int | None = None) -> bool:
+        asked = [worker for worker, need in needs.items() if need > CHECKED_BYTES]
+        deadline = time.monotonic() + 1  # what the caller has just dropped is still being freed
+        roomy = max(needs.values(), default=0) <= self.capacity
+        while asked:
+            for worker, memory_budget in self._team.run(ask, "memory_budget", on=asked).items():
+                if not (
+                    refusal := memory_budget.refusal(needs[worker], at_once, f"worker {worker}")
+                ):
+                    roomy &= needs[worker] <= memory_budget.free
+                    asked.remove(worker)
+                elif time.monotonic() > deadline:
+                    raise refusal
+            time.sleep(0.02 * bool(asked))
+        return roomy
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: object,
+        on: str,
+        work: Work = NO_WORK,
+        priority: int = 0,
+        movable: bool = False,
+    ) -> Handle:
+        key = f"{self._operation}-{function.__name__.strip('_')}-{self._token}", next(self._serial)
+        self._tasks[key] = Task(key, run_task, self._label, work, function, *map(_node, args))
+        self._whole.planned += work.flops
+        self._notes["workers"][key] = [on]
+        self._notes["priority"][key] = priority
+        self._notes[ANNOTATION][key] = MOVABLE if movable else FIXED
+        return TaskRef(key)
+
+    def loop(
+        self, function: Callable[..., Any], args: Mapping[str, Sequence[object]]
+    ) -> list[Handle]:
+        job, watchdog = uuid.uuid4().hex, self._team.watchdog
+        if len(args) > 1:
+            self._inputs += self.stage([TaskRef(key) for key in self._tasks])
+            self._lock_holder = job
+            watchdog.call(
+                lambda: self._client.run_on_scheduler(acquire_gang_lock, job, self._client.id)
+            )
+        devices = {address: device_of(worker) for address, worker in self._team.known.items()}
+        counts = Counter(devices.values())
+        crowded = {host for (host, _), count in counts.items() if count > 1}
+        handles = []
+        for rank, (worker, own) in enumerate(args.items()):
+            shares = worker in devices and devices[worker][0] in crowded
+            seat = ranks.Seat(self._label, job, tuple(args), rank, watchdog.patience, shares)
+            handles.append(
+                self.call(ranks.loop, seat, function, *own, on=worker, priority=_LOOP_PRIORITY)
+            )
+        return handles
+
+    def _release_gang_lock(self) -> None:
+        if job := self._lock_holder:
+            self._team.watchdog.tell_scheduler(release_gang_lock, job)
+            self._lock_holder = ""
+
+    def draw(self, layout: Layout, *, lower: bool) -> None:
+        self._whole.drawing = Drawing(self._token, layout, lower)
+
+    def inline(self, function: Callable[..., Any], *args: object) -> Handle:
+        return Task(None, function, *map(_node, args))
+
+    def as_chunks(self, handles: Sequence[Handle], chunks: Chunks) -> list[Handle]:
+        # Under any other keys, each use of the array would pay for an alias task on each chunk.
+        name = f"{self._operation}-{uuid.uuid4().hex}"
+        keys = [(name, *place) for place in grid(chunks)]
+        for handle, key in zip(handles, keys, strict=True):
+            task = self._tasks.pop(handle.key)
+            self._tasks[key] = Task(key, task.func, *task.args)
+            for values in self._notes.values():
+                values[key] = values.pop(handle.key)
+        return [TaskRef(key) for key in keys]
+
+    def finish(self, handles: Sequence[Handle]) -> list[Handle]:
+        if not handles:
+            return []
+        # Submitted as it is: the array optimizer would drop the annotations.
+        annotations = {name: values.get for name, values in self._notes.items()}
+        layer = MaterializedLayer(self._tasks, annotations=annotations)
+        graph = HighLevelGraph({self._token: layer}, {self._token: set()})
+        futures = list(self._client.get(graph, [handle.key for handle in handles], sync=False))
+        self._outputs += futures
+        # A rank that never starts must not keep the others waiting.
+        self._team.watchdog.wait(futures, eagerly=bool(self._lock_holder))
+        self._release_gang_lock()
+        return futures
+
+    def stage(self, handles: Sequence[Handle]) -> list[Handle]:
+        futures = self.finish(handles)
+        self._tasks = {}
+        return futures
+
+    def fetch(self, stored: Sequence[Handle]) -> list[Any]:
+        return self._team.watchdog.gather(stored)
+
+    def close(self, *, failed: bool) -> None:
+        """Releasing a future cancels whatever only it still needs."""
+        for future in self._inputs + (self._outputs if failed else []):
+            future.release()
+        self._inputs, self._outputs = [], []
+        self._release_gang_lock()
+
+
+def _node(value: object) -> object:
+    if isinstance(value, Future):
+        return TaskRef(value.key)
+    if isinstance(value, list) and any(isinstance(v, GraphNode | TaskRef) for v in value):
+        return List(*map(_node, value))
+    return value

@@ -1,0 +1,109 @@
+"""Applying a batched function: at once to plain arrays, and lazily to Dask's, chunk by chunk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, DType
+from multigpu.backend.select import to_host
+from multigpu.runtime.cluster.plugin import run_task
+from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.data.regions import spans
+from multigpu.runtime.execution.executor import Executor, executor_of
+from multigpu.runtime.execution.immediate import local_recorder, recorded
+from multigpu.runtime.execution.plan import Chunks
+from multigpu.runtime.monitoring.telemetry import Label, Work
+
+
+def map_batch(
+    operation: str,
+    function: Callable[..., Array],
+    operands: Sequence[Array],
+    *options: object,
+    shape: tuple[int, ...],
+    dtype: DType,
+    whole_axes: Sequence[int],
+    flops_per_entry: float,
+) -> Array:
+    """``function(backend, origin, *options, *operands)``, whose result has `shape` and `dtype`.
+
+    The operands have that many axes, and broadcast along all but `whole_axes`, which no chunk
+    cuts. `origin` is the index of a chunk's first entry, for errors to name global positions.
+    """
+    executor = executor_of(*operands)
+    if executor.backend and not executor.as_dask:
+        arguments = (0,) * len(shape), *options, *operands
+        if (recorder := local_recorder.get()) is not None:
+            work = Work(flops=math.prod(shape) * flops_per_entry)
+            return recorded(recorder, executor.backend, operation, work, function, arguments)
+        with executor.backend.task():
+            return function(executor.backend, *arguments)
+
+    import dask.array as da
+
+    chunks = common_chunks(operands, shape, dtype, whole_axes)
+    aligned = [chunked_like(executor, x, chunks) for x in operands]
+    edges = [spans(sizes) for sizes in chunks]
+    label = Label.lazy(operation, math.prod(shape) * flops_per_entry)
+    task = partial(_run_chunk, label, function, options, edges, dtype, flops_per_entry)
+    meta = executor.meta(len(shape), dtype)
+    return da.map_blocks(task, *aligned, chunks=chunks, meta=meta, token=operation)
+
+
+def common_chunks(
+    operands: Sequence[Array], shape: tuple[int, ...], dtype: DType, whole_axes: Sequence[int]
+) -> Chunks:
+    """The chunks of the largest Dask operand, joined along `whole_axes` without growing."""
+    from dask.array.core import normalize_chunks
+
+    whole_axes = [axis % len(shape) for axis in whole_axes]
+    lazy = sorted(filter(is_dask, operands), key=lambda x: -x.size)
+    cut = any(len(lazy[0].chunks[axis]) > 1 for axis in whole_axes)
+    wanted: list[Any] = []
+    for axis, size in enumerate(shape):
+        spanning = [x.chunks[axis] for x in lazy if x.shape[axis] == size]
+        if axis in whole_axes or 0 in shape:
+            wanted.append((size,))
+        elif cut or not spanning:
+            wanted.append("auto" if whole_axes else (size,))
+        else:
+            wanted.append(tuple(filter(None, spanning[0])))
+    largest = dtype.itemsize * max(lazy[0].size // lazy[0].npartitions, 1)
+    return normalize_chunks(tuple(wanted), shape, largest if cut else None, dtype)
+
+
+def chunked_like(executor: Executor, x: Array, chunks: Chunks) -> Array:
+    """`x` as a Dask array of these chunks, and of one along any axis where its size differs."""
+    import dask.array as da
+
+    own = tuple(c if sum(c) == size else (size,) for c, size in zip(chunks, x.shape, strict=True))
+    if is_dask(x) and not x.size:  # Dask declines to rechunk some of these
+        x = np.empty_like(x._meta, shape=x.shape)
+    if is_dask(x):
+        return x.rechunk(own, method="tasks")
+    # A copy, since the caller may change the array before the result is computed.
+    held = to_host(x) if executor.backend is None else x
+    return da.from_array(held.copy(), own, name=False, asarray=False)
+
+
+def _run_chunk(
+    label: Label,
+    function: Callable[..., Array],
+    options: tuple[object, ...],
+    edges: list[list[slice]],
+    dtype: DType,
+    flops_per_entry: float,
+    *operands: Array,
+    block_id: tuple[int, ...],
+) -> Array:
+    region = [axis[i] for axis, i in zip(edges, block_id, strict=True)]
+    entries = math.prod(span.stop - span.start for span in region)
+    touched = entries * dtype.itemsize + sum(x.nbytes for x in operands)
+    work = Work(flops=entries * flops_per_entry, bytes=touched)
+    origin = tuple(span.start for span in region)
+    return run_task(label, work, function, origin, *options, *operands)

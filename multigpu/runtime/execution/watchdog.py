@@ -1,0 +1,134 @@
+"""The client's part in never hanging: every wait on the cluster goes through here."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import copy
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+import distributed
+from distributed import Client, Future, KilledWorker
+
+from multigpu.errors import WorkerLostError
+from multigpu.runtime.execution.supervisor import progress
+from multigpu.runtime.monitoring.activity import check_cancelled
+
+_POLL_SECONDS = 1.0
+
+
+class Watchdog:
+    """Gives up once the cluster has made no progress for `patience` seconds."""
+
+    def __init__(self, client: Client, patience: float) -> None:
+        self._client, self.patience = client, patience
+
+    def _begin(self, call: Callable[[], Awaitable[Any]]) -> concurrent.futures.Future[Any]:
+        async def on_loop() -> Any:
+            return await call()  # there, the client's methods return awaitables
+
+        if self._client.status != "running":
+            raise WorkerLostError(
+                "the cluster is closed, or its scheduler has gone; start or connect again"
+            )
+        return asyncio.run_coroutine_threadsafe(on_loop(), self._client.loop.asyncio_loop)
+
+    def call(self, call: Callable[[], Awaitable[Any]], needs: Collection[str] = ()) -> Any:
+        """The result of a client method, such as ``lambda: client.gather(future)``.
+
+        Dask would go on trying to reach the workers that it `needs` long after they have gone.
+        """
+        check_cancelled()
+        pending = self._begin(call)
+        seen, since = None, time.monotonic()
+        try:
+            while not _wait_unless_cancelled(pending):
+                finished, busy, present = self._progress() or (seen, False, needs)
+                if gone := set(needs) - set(present):
+                    raise WorkerLostError(f"worker {min(gone)} has gone; run the operation again")
+                if busy or finished != seen:
+                    seen, since = finished, time.monotonic()
+                elif time.monotonic() - since > self.patience:
+                    raise WorkerLostError(
+                        f"the cluster has made no progress for {self.patience:g} s; look for a "
+                        "worker that is frozen or out of memory, or raise stall_timeout"
+                    )
+            return pending.result()
+        except (concurrent.futures.CancelledError, asyncio.CancelledError) as error:
+            raise _lost_data(error) from None
+        except OSError as error:
+            raise WorkerLostError(f"part of the cluster is out of reach: {error}") from error
+        finally:
+            pending.cancel()
+
+    def ask_scheduler(self, function: Callable[..., Any], *args: object) -> Any:
+        """For onlookers, who would rather have a `TimeoutError` than wait."""
+        asked = self._begin(lambda: self._client.run_on_scheduler(function, *args))
+        try:
+            return asked.result(_POLL_SECONDS)
+        except concurrent.futures.CancelledError:
+            raise TimeoutError from None
+        finally:
+            asked.cancel()
+
+    def tell_scheduler(self, function: Callable[..., Any], *args: object) -> None:
+        with suppress(WorkerLostError):
+            self._begin(lambda: self._client.run_on_scheduler(function, *args))
+
+    def _progress(self) -> tuple[int, bool, list[str]] | None:
+        with suppress(OSError):  # which includes a time-out
+            return self.ask_scheduler(progress, self.patience)
+        return None
+
+    def wait(self, futures: Sequence[Future], *, eagerly: bool = False) -> None:
+        """Wait for all of `futures`, and raise the first one's error, or `eagerly` the earliest."""
+        until = "FIRST_COMPLETED" if eagerly else "ALL_COMPLETED"
+
+        def pending() -> list[Future]:
+            return [future for future in futures if future.status != "finished"]
+
+        async def some_of_them() -> None:
+            with self._client.as_current():
+                if waiting := pending():
+                    await distributed.wait(waiting, return_when=until)
+
+        while pending():
+            self.call(some_of_them)
+            for future in futures:
+                if future.status == "cancelled" or (future.status == "lost" and not eagerly):
+                    raise _lost_data(future.key)
+                if future.status == "error":
+                    raise _as_ours(self.call(future.exception))
+
+    def gather(self, futures: Sequence[Future]) -> list[Any]:
+        self.wait(futures)
+        return self.call(lambda: self._client.gather(list(futures)))
+
+
+def _wait_unless_cancelled(pending: concurrent.futures.Future[Any]) -> bool:
+    for _ in range(10):
+        if concurrent.futures.wait([pending], _POLL_SECONDS / 10).done:
+            return True
+        check_cancelled()
+    return False
+
+
+def _lost_data(detail: object) -> WorkerLostError:
+    return WorkerLostError(
+        "data that this needs is no longer on the workers, and cannot be recomputed; "
+        f"send it again with mg.asarray ({detail})"
+    )
+
+
+def _as_ours(error: BaseException) -> BaseException:
+    if isinstance(error, KilledWorker):
+        return WorkerLostError(f"workers keep dying; see their logs, or use more memory ({error})")
+    if type(error) is RuntimeError and str(error) == "Worker holding Actor was lost":
+        return _lost_data("an earlier step failed")  # as Dask words it for any stored result
+    # Raising the future's own exception would tie the caller's arrays into a cycle with it.
+    with suppress(Exception):
+        return copy.copy(error).with_traceback(error.__traceback__)
+    return error

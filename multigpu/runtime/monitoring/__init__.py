@@ -1,0 +1,1 @@
+"""What is recorded about running work, and how it is shown."""

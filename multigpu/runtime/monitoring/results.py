@@ -1,0 +1,54 @@
+"""A Dask result's display in a notebook: where it lies, and what making it took."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from distributed import Scheduler, futures_of
+
+from multigpu.backend.protocol import Array
+from multigpu.errors import WorkerLostError
+from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.monitoring.activity import Operation, latest
+from multigpu.runtime.monitoring.formatting import Facts, holdings, timing
+
+
+def held_by_workers(team: Workers, futures: Sequence[Any]) -> dict[str, int]:
+    """Empty if they are lost or out of reach: a display must not raise."""
+    with suppress(WorkerLostError, OSError):
+        return team.watchdog.ask_scheduler(_held, [future.key for future in futures])
+    return {}
+
+
+def _held(keys: list[Any], dask_scheduler: Scheduler) -> dict[str, int]:
+    held = Counter[str]()
+    for task in filter(None, map(dask_scheduler.tasks.get, keys)):
+        for worker in task.who_has or ():
+            held[f"worker {worker.name}"] += task.get_nbytes()
+    return dict(sorted(held.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def with_display(array: Array, team: Workers) -> Array:
+    """It stays a plain Dask array, and what is derived from it shows as Dask's own."""
+    if operation := latest.get():
+        array._repr_mimebundle_ = partial(_bundle, weakref.ref(array), array.name, team, operation)
+    return array
+
+
+def _bundle(
+    reference: weakref.ref[Array], name: str, team: Workers, operation: Operation, **options: object
+) -> dict[str, str]:
+    array = reference()
+    if array is None or array.name != name:  # it has been assigned to
+        return {}
+    rows = {"shape": str(array.shape), "dtype": str(array.dtype), "chunks": str(array.npartitions)}
+    rows |= holdings(held_by_workers(team, futures_of(array)))
+    facts = Facts(
+        f"Dask array from {operation.name}", rows | timing(operation.seconds, operation.flops)
+    )
+    return {"text/html": facts.html(), "text/plain": facts.text()}
