@@ -107,3 +107,13 @@ def not_finite(name: str, value: object, row: object, column: object) -> ValueEr
 
 def not_converged(what: str) -> ConvergenceError:
     return ConvergenceError(f"{what} did not converge; scale the matrix, or use a wider dtype")
+
+
+def agreed(error: Exception) -> Exception:
+    """Mark an error that every rank raises at the same point, so that none is left waiting."""
+    vars(error)["_agreed"] = True
+    return error
+
+
+def is_agreed(error: BaseException) -> bool:
+    return "_agreed" in vars(error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -16,6 +16,7 @@ Array: TypeAlias = Any
 DType: TypeAlias = np.dtype[Any]
 BackendName: TypeAlias = Literal["cpu", "cuda"]
 Trans: TypeAlias = Literal["N", "T", "C"]
+StreamName: TypeAlias = Literal["main", "panel", "update 1", "update 2", "communication"]
 
 _UNBOUNDED = 2**62
 
@@ -41,18 +42,14 @@ UPPER, STRICTLY_UPPER = Band(high=0), Band(high=-1)
 
 
 class Event:
-    """A point in a device's queue. Pickling waits for it, so no data leaves half written."""
+    """A point in a stream's queue. Without a handle it has been reached already."""
 
-    def __init__(self, event: Any = None) -> None:
-        self.event = event
+    def __init__(self, handle: Any = None) -> None:
+        self.handle = handle
 
     def wait(self) -> None:
-        if self.event is not None:
-            self.event.synchronize()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        self.wait()
-        return Event, ()
+        if self.handle is not None:
+            self.handle.synchronize()
 
 
 class Span(NamedTuple):
@@ -130,15 +127,23 @@ class Backend(Protocol):
     def empty(self, rows: int, columns: int, dtype: DType) -> Array:
         """A column-major matrix, whose columns may be padded."""
 
+    def packed(self, rows: int, columns: int, dtype: DType) -> Array:
+        """A contiguous column-major matrix, as collectives and callers need."""
+
+    def zero(self, a: Array) -> None: ...
+
     def copy(self, a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> None:
         """Copy `band` of `a` and zero the rest of `out`, adding each column's 1-norm to `sums`."""
-
-    def load(self, a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:
-        """A `copy` in the fewest calls, and a function that waits for it and gives its 1-norm."""
 
     def add(self, a: Array, *, out: Array, scale: Any, band: Band, conjugate: bool) -> None:
         """Add `band` of `a` to `out`, times a real number or a float64 host array of one for each
         column."""
+
+    def take_rows(self, a: Array, rows: Array, *, out: Array) -> None:
+        """Copy the rows of `a` that a device array lists into the C-contiguous `out`."""
+
+    def put_rows(self, a: Array, rows: Array, *, out: Array) -> None:
+        """Copy the C-contiguous `a` into the rows of `out` that a device array lists."""
 
     def rotate_rows(self, a: Array, partners: Array, angles: Array) -> None:
         """Row i becomes cos(angles[i]) times itself plus sin(angles[i]) times row partners[i].
@@ -151,49 +156,56 @@ class Backend(Protocol):
 
     # Ordering
 
-    def task(self, *, timed: bool = False) -> AbstractContextManager[Timer]:
+    def task(self) -> AbstractContextManager[None]:
         """Claim the device. An error leaves nothing queued, and out of memory becomes our error."""
 
-    def lane(
-        self, index: int | None, *, after: Iterable[Event], uses: object
+    def stream(
+        self, name: StreamName, *, after: Iterable[Event] = (), keep: list[object] | None = None
     ) -> AbstractContextManager[Event]:
-        """Queue the enclosed calls beside other work, and yield the mark of their end.
+        """Queue the enclosed calls on a named stream, and yield the event of their end.
 
-        Lane None overtakes the numbered ones. `uses` is kept alive until the mark is reached.
+        They follow the current stream's work and the events `after`. The panel's stream and that
+        of communication overtake the others. Whatever the calls allocate is added to `keep`, so
+        that other streams may use it until the caller drops that list.
         """
+
+    def record(self) -> Event:
+        """The present end of the current stream."""
+
+    def wait_for(self, event: Event) -> None:
+        """Make the current stream wait for an event."""
+
+    def synchronize(self) -> None:
+        """Wait for all the named streams."""
+
+    def timer(self) -> AbstractContextManager[Timer]:
+        """Time the enclosed work on the current stream."""
 
     def is_broken(self) -> bool:
         """Whether a fault has left the device unusable for the rest of this process."""
-
-    def tidy(self) -> None:
-        """Let go of what finished lanes were keeping alive. Safe on any thread."""
 
     def close(self) -> None: ...
 
     # BLAS and LAPACK, in place
 
     def gemm(
-        self, a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N"
-    ) -> None:
-        """out -= op(a) op(b)"""
-
-    def multiply(
         self,
+        alpha: int,
         a: Array,
         b: Array,
-        *,
+        beta: int,
         out: Array,
+        *,
         trans_a: Trans = "N",
         trans_b: Trans = "N",
-        add: bool = False,
     ) -> None:
-        """out = op(a) op(b), or += with `add`."""
+        """out = alpha op(a) op(b) + beta out"""
 
     def roughly(self) -> AbstractContextManager[None]:
-        """Within this, and on this lane, products in single precision may use TF32."""
+        """Within this, products in single precision may use TF32."""
 
-    def herk(self, a: Array, *, out: Array) -> None:
-        """out -= a a^H, in the lower triangle."""
+    def herk(self, alpha: int, a: Array, beta: int, out: Array) -> None:
+        """out = alpha a a^H + beta out, in the lower triangle."""
 
     def trsm(
         self,
@@ -210,19 +222,11 @@ class Backend(Protocol):
     def potrf(self, a: Array) -> int | None:
         """Lower Cholesky factor. Returns the first pivot that is not positive, if any."""
 
-    def getrf(self, a: Array) -> tuple[Array, int | None]:
-        """LU of a tall or square matrix. Returns its row swaps, and the first zero pivot if any."""
+    def getrf(self, a: Array) -> Array:
+        """LU of a tall or square matrix. Returns, on the host, the row swapped with each one."""
 
     def geqrf(self, a: Array) -> Array:
         """Householder QR of a tall or square matrix. Returns the reflections' factors tau."""
-
-    def swap_rows(self, a: Array, swaps: Array, *, undo: bool = False) -> None: ...
-
-    def pivots(self, swaps: Array) -> Array:
-        """On the host: for each row i in turn, the row that was swapped with it."""
-
-    def swaps(self, pivots: Array) -> Array:
-        """The inverse of `pivots`."""
 
     # The same for stacks (count, m, n) of column-major matrices, which are dense and not empty
 

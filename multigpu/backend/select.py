@@ -65,3 +65,11 @@ def to_host(x: Array) -> Array:
         return np.asarray(x)
     x = backend_of(x).asarray(x)
     return x.get(order="F" if is_column_major(x) else "C")
+
+
+def overwrite(out: Array, values: Array) -> None:
+    """Copy a contiguous array into one of the same shape, on the host or on a GPU."""
+    if is_cupy(out) and isinstance(values, np.ndarray):
+        out.set(values)
+    else:
+        out[...] = values

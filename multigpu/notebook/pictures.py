@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from multigpu.notebook.markup import Html, tag
 from multigpu.notebook.watcher import SAMPLES
-from multigpu.runtime.monitoring.activity import Drawing
-from multigpu.runtime.monitoring.telemetry import Curve
+from multigpu.runtime.monitoring.telemetry import Curve, Drawing
 
 _MAP_PIXELS = 150
 _CURVE_PIXELS, _LABEL_PIXELS, _DEEPEST = (220, 110), 36, -20

@@ -9,9 +9,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from multigpu.runtime.monitoring.activity import Drawing, Operation
+from multigpu.runtime.monitoring.activity import Operation
 from multigpu.runtime.monitoring.metrics import flops_done
-from multigpu.runtime.monitoring.telemetry import Curve
+from multigpu.runtime.monitoring.telemetry import Curve, Drawing
 
 SAMPLES, HEARTBEAT_SECONDS = 60, 0.5
 _SMOOTHING = 3

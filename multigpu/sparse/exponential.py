@@ -115,7 +115,7 @@ def _without_mean(space: Space, block: Block) -> tuple[complex, Csr]:
     xp, a = space.backend.xp, csr.unblocked(block.matrix).astype(space.dtype)
     diagonal = csr.diagonal(a._replace(indices=a.indices - block.below))
     share = diagonal.astype(np.result_type(a.dtype, np.float64)) / block.width
-    mean = space.group.reduce(share.sum(keepdims=True)).astype(a.dtype).item()
+    mean = space.communicator.allreduce(share.sum(keepdims=True)).astype(a.dtype).item()
     eye = csr.identity(xp, a.height, -mean, a.dtype)
     return mean, space.backend.sparse.add(
         a, Csr(eye.indptr, eye.indices + block.below, eye.data, a.width)

@@ -39,7 +39,7 @@ class Gmres:
             )
             # x += M^-1 V y
             y = xp.asarray(problem.solution()[:, None], space.dtype)
-            space.backend.multiply(basis[:, : len(y)], y, out=r[:, None])
+            space.backend.gemm(1, basis[:, : len(y)], y, 0, r[:, None])
             space.combine((ONE, x), (ONE, space.precondition(r, out=self._z)), out=x)
 
     def _loss(self, steps: int) -> float:
@@ -67,8 +67,8 @@ class Gmres:
         h.fill(0)
         for _ in range(self._passes):
             parts = backend.xp.empty((j + 1, 1), space.dtype)
-            backend.multiply(earlier, w, out=parts, trans_a="C")
-            backend.gemm(earlier, space.group.reduce(parts), out=w)
+            backend.gemm(1, earlier, w, 0, parts, trans_a="C")
+            backend.gemm(-1, earlier, space.communicator.allreduce(parts), 1, w)
             h[: j + 1] += parts[:, 0]
         h[j + 1 : j + 2] = self._normalize(w[:, 0], j + 1)
         space.flops += 4 * self._passes * earlier.size

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.runtime.comm.communicator import Group
+from multigpu.runtime.comm.communicator import Communicator
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Handle, Plan
@@ -64,7 +64,7 @@ def run(
 @np.errstate(all="ignore")
 def _iterate(
     backend: Backend,
-    group: Group,
+    communicator: Communicator,
     iteration: Iteration,
     options: object,
     shape: tuple[int, ...],
@@ -75,7 +75,7 @@ def _iterate(
     *own: object,
 ) -> _Outcome:
     block.check_finite("A")
-    space = Space(backend, group, block, halo, tally.ghosts, dtype)
+    space = Space(backend, communicator, block, halo, tally.ghosts, dtype)
     x, note = iteration(space, block, *own, options)
     return _Outcome(x.reshape(len(x), *shape[1:]), note, flops_in(dtype, space.flops))
 

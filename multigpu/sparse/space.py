@@ -10,7 +10,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr, Product, Ratio
-from multigpu.runtime.comm.communicator import Group
+from multigpu.runtime.comm.communicator import Communicator
 from multigpu.runtime.monitoring.telemetry import Curve, flops_in
 from multigpu.sparse.block import Block, Halo
 from multigpu.sparse.incomplete import Factors
@@ -24,18 +24,18 @@ class Space:
     def __init__(
         self,
         backend: Backend,
-        group: Group,
+        communicator: Communicator,
         block: Block,
         halo: Halo,
         ghosts: Sequence[int],
         dtype: DType,
     ) -> None:
-        self.backend, self.group, self.dtype = backend, group, dtype
+        self.backend, self.communicator, self.dtype = backend, communicator, dtype
         self.vectors = backend.sparse.vectors(dtype)
         self.factors: Factors | None = None
         self.flops, self._reported = 0.0, 0.0
         self._block, self._halo, self._ghosts, self._height = block, halo, ghosts, len(block.rows)
-        counts = [self._height if peer == group.rank else n for peer, n in enumerate(ghosts)]
+        counts = [self._height if peer == communicator.rank else n for peer, n in enumerate(ghosts)]
         ends = np.cumsum(counts).tolist()
         self._places = {p: slice(ends[p] - n, ends[p]) for p, n in enumerate(ghosts) if n}
         self._with_ghosts: dict[int, tuple[Array, Array]] = {}
@@ -55,14 +55,16 @@ class Space:
 
     def _agreed(self, sums: Array) -> list[Ratio]:
         if len(sums):
-            self.group.reduce(sums)
+            self.communicator.allreduce(sums)
         return [Ratio(1, (sums[i : i + 1],)) for i in range(len(sums))]
 
     def multiply(self, x: Array, *, out: Array, dots: Sequence[Array] = ()) -> list[Ratio]:
         """out = A x, for an `x` from `vector`. Returns d^H out for each of `dots`."""
         whole = self._with_ghosts[id(x)][1]
         sends = {peer: x.take(rows, axis=0) for peer, rows in self._halo.sends.items()}
-        self.group.exchange(sends, {peer: whole[place] for peer, place in self._places.items()})
+        self.communicator.exchange(
+            sends, {peer: whole[place] for peer, place in self._places.items()}
+        )
         self.flops += 2 * (self._nnz * out.size // max(self._height, 1) + len(dots) * out.size)
         return self._agreed(self.vectors.multiply(self._product, whole, out, dots))
 
@@ -81,7 +83,9 @@ class Space:
         """out = b - A x, and its norm. In single precision, rounding could hide all of it."""
         self.vectors.resume()
         if (wide := np.result_type(self.dtype, np.float64)) != self.dtype:
-            space = Space(self.backend, self.group, self._block, self._halo, self._ghosts, wide)
+            space = Space(
+                self.backend, self.communicator, self._block, self._halo, self._ghosts, wide
+            )
             precise, r = space.vector(), space.vector()
             precise[:] = x
             norm = space.residual(precise, b.astype(wide), out=r)
@@ -98,7 +102,9 @@ class Space:
         """On the host, for each: the largest modulus in each column. NaN counts as infinity."""
         xp = self.backend.xp
         sizes = xp.stack([abs(x).max(axis=0) for x in arrays]).astype(np.float64)
-        return to_host(self.group.reduce(xp.where(xp.isnan(sizes), np.inf, sizes), largest=True))
+        return to_host(
+            self.communicator.allreduce(xp.where(xp.isnan(sizes), np.inf, sizes), largest=True)
+        )
 
     def precondition(self, r: Array, *, out: Array) -> Array:
         """M^-1 r: `out`, or `r` itself if there is no M."""
@@ -109,5 +115,6 @@ class Space:
         return out
 
     def report(self, curve: Curve | None = None) -> None:
-        self.group.report(flops_in(self.dtype, self.flops - self._reported), curve)
+        flops = flops_in(self.dtype, self.flops - self._reported)
+        self.communicator.progress.report(flops, None if self.communicator.rank else curve)
         self._reported = self.flops

@@ -17,7 +17,7 @@ import psutil
 
 from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, reductions, spectra, stacks
 from multigpu.backend.cpu.sparse import CpuSparse
-from multigpu.backend.protocol import Array, BackendName, Event, Memory, Span, Timer
+from multigpu.backend.protocol import Array, BackendName, Event, Memory, Span, StreamName, Timer
 from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
 
@@ -39,20 +39,19 @@ class CpuBackend:
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
-    load = staticmethod(matrices.load)
+    packed = staticmethod(matrices.empty)
+    zero = staticmethod(matrices.zero)
+    take_rows = staticmethod(matrices.take_rows)
+    put_rows = staticmethod(matrices.put_rows)
     add = staticmethod(matrices.add)
     rotate_rows = staticmethod(matrices.rotate_rows)
     sizes = staticmethod(matrices.sizes)
     gemm = staticmethod(blas.gemm)
-    multiply = staticmethod(blas.multiply)
     herk = staticmethod(blas.herk)
     trsm = staticmethod(blas.trsm)
     potrf = staticmethod(lapack.potrf)
     getrf = staticmethod(lapack.getrf)
     geqrf = staticmethod(lapack.geqrf)
-    swap_rows = staticmethod(lapack.swap_rows)
-    pivots = staticmethod(lapack.pivots)
-    swaps = staticmethod(lapack.swaps)
     potrf_stack = staticmethod(stacks.potrf)
     getrf_stack = staticmethod(stacks.getrf)
     trsm_stack = staticmethod(stacks.trsm)
@@ -82,22 +81,35 @@ class CpuBackend:
         return np.asarray(x)
 
     @contextmanager
-    def task(self, *, timed: bool = False) -> Iterator[Timer]:
-        timer, start = _WallTimer(), time.perf_counter()
+    def task(self) -> Iterator[None]:
         try:
-            yield timer
+            yield
         except MemoryError as error:
             shape, dtype = getattr(error, "shape", None), getattr(error, "dtype", None)
             if shape is None or dtype is None:
                 raise
             needed = math.prod(shape) * dtype.itemsize
             raise OutOfMemoryError(needed, self.memory().free, "the host") from None
-        timer.elapsed = time.perf_counter() - start
 
-    def lane(
-        self, index: int | None, *, after: Iterable[Event], uses: object
+    def stream(
+        self, name: StreamName, *, after: Iterable[Event] = (), keep: list[object] | None = None
     ) -> AbstractContextManager[Event]:
         return nullcontext(Event())
+
+    def record(self) -> Event:
+        return Event()
+
+    def wait_for(self, event: Event) -> None:
+        """Every event has been reached."""
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""
+
+    @contextmanager
+    def timer(self) -> Iterator[Timer]:
+        timer, start = _WallTimer(), time.perf_counter()
+        yield timer
+        timer.elapsed = time.perf_counter() - start
 
     def modular(self) -> ModuleType:
         from multigpu.backend.cpu import modular
@@ -109,9 +121,6 @@ class CpuBackend:
 
     def is_broken(self) -> bool:
         return False
-
-    def tidy(self) -> None:
-        """Nothing is ever kept alive."""
 
     def close(self) -> None:
         """There are no handles to destroy."""

@@ -6,29 +6,26 @@ from multigpu.backend.cpu.fortran import call
 from multigpu.backend.protocol import Array, Trans
 
 
-def _gemm(alpha: int, a: Array, b: Array, beta: int, out: Array, ops: tuple[Trans, Trans]) -> None:
-    if out.size:
-        scalar, depth = out.dtype.type, a.shape[ops[0] == "N"]
-        call("gemm", out, *ops, *out.shape, depth, scalar(alpha), a, b, scalar(beta), out)
-
-
-def gemm(a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N") -> None:
-    if a.size:
-        _gemm(-1, a, b, 1, out, (trans_a, trans_b))
-
-
-def multiply(
-    a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N", add: bool = False
+def gemm(
+    alpha: int,
+    a: Array,
+    b: Array,
+    beta: int,
+    out: Array,
+    *,
+    trans_a: Trans = "N",
+    trans_b: Trans = "N",
 ) -> None:
-    if a.size:
-        _gemm(1, a, b, add, out, (trans_a, trans_b))
-    elif not add:
+    if out.size and a.size:
+        scalar, sizes = out.dtype.type, (*out.shape, a.shape[trans_a == "N"])
+        call("gemm", out, trans_a, trans_b, *sizes, scalar(alpha), a, b, scalar(beta), out)
+    elif not beta:
         out[...] = 0
 
 
-def herk(a: Array, *, out: Array) -> None:
-    one = out.real.dtype.type(1)
-    call("herk" if out.dtype.kind == "c" else "syrk", out, "L", "N", *a.shape, -one, a, one, out)
+def herk(alpha: int, a: Array, beta: int, out: Array) -> None:
+    name, real = "herk" if out.dtype.kind == "c" else "syrk", out.real.dtype.type
+    call(name, out, "L", "N", *a.shape, real(alpha), a, real(beta), out)
 
 
 def trsm(

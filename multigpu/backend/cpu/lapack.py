@@ -1,4 +1,4 @@
-"""Factorizations of one panel, and its row swaps."""
+"""Factorizations of one panel, and the order of rows that pivots give."""
 
 from __future__ import annotations
 
@@ -21,35 +21,20 @@ def potrf(a: Array) -> int | None:
     return int(undefined[0]) if undefined.size else None
 
 
-def getrf(a: Array) -> tuple[Array, int | None]:
-    factor, swaps, info = lapack.get_lapack_funcs("getrf", (a,))(a, overwrite_a=1)
+def getrf(a: Array) -> Array:
+    factor, pivots, _ = lapack.get_lapack_funcs("getrf", (a,))(a, overwrite_a=1)
     if factor is not a:
         a[...] = factor
     sizes = np.abs(factor.diagonal())  # OpenBLAS does not divide by a subnormal pivot
     if not np.isfinite(sizes).all() or ((sizes > 0) & (sizes < np.finfo(a.dtype).tiny)).any():
         raise out_of_range()
-    return swaps, info - 1 if info else None
+    return pivots
 
 
 def geqrf(a: Array) -> Array:
     tau = np.empty(min(a.shape), a.dtype)
     call_with_workspace("geqrf", a, *a.shape, a, tau)
     return tau
-
-
-def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:
-    order = row_order(swaps, len(a))
-    moved = np.flatnonzero(order != np.arange(len(a)))
-    target, source = (order[moved], moved) if undo else (moved, order[moved])
-    a[target] = a[source]
-
-
-def pivots(swaps: Array) -> Array:
-    return swaps
-
-
-def swaps(pivots: Array) -> Array:
-    return pivots
 
 
 def row_order(pivots: Array, rows: int) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,10 +29,16 @@ def copy(a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> Non
                 sums[these] += np.abs(block).sum(axis=0, dtype=np.float64)
 
 
-def load(a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:
-    out, sums = empty(len(a), a.shape[1], dtype), np.zeros(a.shape[1])
-    copy(a, out=out, band=band, sums=sums)
-    return out, lambda: float(sums.max())
+def zero(a: Array) -> None:
+    a[...] = 0
+
+
+def take_rows(a: Array, rows: Array, *, out: Array) -> None:
+    out[...] = a[rows]
+
+
+def put_rows(a: Array, rows: Array, *, out: Array) -> None:
+    out[rows] = a
 
 
 def add(a: Array, *, out: Array, scale: Any, band: Band, conjugate: bool) -> None:

@@ -28,7 +28,7 @@ def potrf(a: Array) -> Array:
 
 def getrf(a: Array) -> Array:
     if min(a.shape[1:]) > _SMALL:
-        return np.stack([lapack.row_order(lapack.getrf(matrix)[0], len(matrix)) for matrix in a])
+        return np.stack([lapack.row_order(lapack.getrf(matrix), len(matrix)) for matrix in a])
     return columnwise.getrf(np, a)
 
 

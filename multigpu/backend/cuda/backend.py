@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import threading
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -27,7 +28,7 @@ from multigpu.backend.cuda import (
 from multigpu.backend.cuda.claim import Claim, is_broken
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.sparse import CudaSparse
-from multigpu.backend.cuda.streams import Lanes
+from multigpu.backend.cuda.streams import Streams, record, wait_for
 from multigpu.backend.protocol import Array, BackendName, Memory, Svd, Trans
 from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
@@ -50,13 +51,15 @@ class CudaBackend:
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
-    load = staticmethod(matrices.load)
+    packed = staticmethod(matrices.packed)
+    zero = staticmethod(matrices.zero)
+    take_rows = staticmethod(matrices.take_rows)
+    put_rows = staticmethod(matrices.put_rows)
     add = staticmethod(matrices.add)
     rotate_rows = staticmethod(matrices.rotate_rows)
     sizes = staticmethod(matrices.sizes)
-    swap_rows = staticmethod(lapack.swap_rows)
-    pivots = staticmethod(lapack.pivots)
-    swaps = staticmethod(lapack.swaps)
+    record = staticmethod(record)
+    wait_for = staticmethod(wait_for)
     is_broken = staticmethod(is_broken)
     solve_banded = staticmethod(banded.solve_banded)
 
@@ -64,10 +67,11 @@ class CudaBackend:
         self.device = device
         self.pool: Pool | None = None
         self.ipc: Ipc | None = None
-        self._lanes = Lanes()
+        self._streams = Streams()
         self._lock = threading.RLock()
-        self.lane, self.tidy = self._lanes.lane, self._lanes.tidy
-        self.sparse: Sparse = CudaSparse(lambda: self._lanes.handle("sparse"))
+        self.stream, self.timer = self._streams.stream, self._streams.timer
+        self.synchronize = self._streams.synchronize
+        self.sparse: Sparse = CudaSparse(lambda: self._streams.handle("sparse"))
         # Only data-centre cards run FP64 at speed; the others emulate its tensor instruction.
         runtime = cupy.cuda.runtime
         ratio = runtime.deviceGetAttribute(
@@ -81,11 +85,11 @@ class CudaBackend:
 
         self.pool = self.pool or Pool(share)
         self.ipc = self.ipc or Ipc(shareable=self.pool.shareable)
-        self._lanes.make_handles()
+        self._streams.make_handles()
 
     def close(self) -> None:
         with self._lock:
-            self._lanes.close()
+            self._streams.close()
             if self.ipc:
                 self.ipc.keep_only(())
 
@@ -124,36 +128,37 @@ class CudaBackend:
                 x = getattr(x, resolve)() if hasattr(x, resolve) else x
             return cupy.from_dlpack(x)
 
-    def task(self, *, timed: bool = False) -> Claim:
-        return Claim(self.device, self._lock, self._lanes, self.explain, timed)
+    def task(self) -> Claim:
+        return Claim(self.device, self._lock, self._streams, self.explain)
 
     def gemm(
-        self, a: Array, b: Array, *, out: Array, trans_a: Trans = "N", trans_b: Trans = "N"
-    ) -> None:
-        blas.gemm(self._lanes.handle("blas"), -1, a, b, 1, out, (trans_a, trans_b))
-
-    def multiply(
         self,
+        alpha: int,
         a: Array,
         b: Array,
-        *,
+        beta: int,
         out: Array,
+        *,
         trans_a: Trans = "N",
         trans_b: Trans = "N",
-        add: bool = False,
     ) -> None:
-        blas.gemm(self._lanes.handle("blas"), 1, a, b, add, out, (trans_a, trans_b))
+        blas.gemm(self._streams.handle("blas"), alpha, a, b, beta, out, (trans_a, trans_b))
 
     def modular(self) -> ModuleType:
         from multigpu.backend.cuda import modular
 
         return modular
 
-    def roughly(self) -> AbstractContextManager[None]:
-        return blas.with_tf32(self._lanes.handle("blas"))
+    @contextmanager
+    def roughly(self) -> Iterator[None]:
+        self._streams.rough = True
+        try:
+            yield
+        finally:
+            self._streams.rough = False
 
-    def herk(self, a: Array, *, out: Array) -> None:
-        blas.herk(self._lanes.handle("blas"), a, out)
+    def herk(self, alpha: int, a: Array, beta: int, out: Array) -> None:
+        blas.herk(self._streams.handle("blas"), alpha, a, beta, out)
 
     def trsm(
         self,
@@ -165,42 +170,42 @@ class CudaBackend:
         unit: bool = False,
         right: bool = False,
     ) -> None:
-        blas.trsm(self._lanes.handle("blas"), a, b, lower, trans, unit, right)
+        blas.trsm(self._streams.handle("blas"), a, b, lower, trans, unit, right)
 
     def potrf(self, a: Array) -> int | None:
-        return lapack.potrf(self._lanes.handle("solver"), a)
+        return lapack.potrf(self._streams.handle("solver"), a)
 
-    def getrf(self, a: Array) -> tuple[Array, int | None]:
-        return lapack.getrf(self._lanes.handle("solver"), a)
+    def getrf(self, a: Array) -> Array:
+        return lapack.getrf(self._streams.handle("solver"), a)
 
     def geqrf(self, a: Array) -> Array:
-        return lapack.geqrf(self._lanes.handle("solver"), a)
+        return lapack.geqrf(self._streams.handle("solver"), a)
 
     def potrf_stack(self, a: Array) -> Array:
-        return stacks.potrf(self._lanes.handle, a)
+        return stacks.potrf(self._streams.handle, a)
 
     def getrf_stack(self, a: Array) -> Array:
-        return stacks.getrf(self._lanes.handle, a)
+        return stacks.getrf(self._streams.handle, a)
 
     def trsm_stack(
         self, a: Array, b: Array, *, lower: bool, trans: Trans = "N", unit: bool = False
     ) -> None:
-        stacks.trsm(self._lanes.handle, a, b, lower, trans, unit)
+        stacks.trsm(self._streams.handle, a, b, lower, trans, unit)
 
     def geqrf_stack(self, a: Array) -> Array:
-        return stacks.geqrf(self._lanes.handle, a)
+        return stacks.geqrf(self._streams.handle, a)
 
     def eigh_stack(self, a: Array, *, vectors: bool) -> Array:
-        return eigh.eigh(self._lanes.handle("solver"), a, vectors)
+        return eigh.eigh(self._streams.handle("solver"), a, vectors)
 
     def svd_stack(self, a: Array, *, vectors: bool) -> Svd:
-        return svd.svd(self._lanes.handle("solver"), a, vectors)
+        return svd.svd(self._streams.handle("solver"), a, vectors)
 
     def tridiagonalize_stack(self, a: Array) -> tuple[Array, Array]:
-        return reductions.tridiagonalize(self._lanes.handle("solver"), a)
+        return reductions.tridiagonalize(self._streams.handle("solver"), a)
 
     def bidiagonalize_stack(self, a: Array) -> tuple[Array, Array, Array]:
-        return reductions.bidiagonalize(self._lanes.handle("solver"), a)
+        return reductions.bidiagonalize(self._streams.handle("solver"), a)
 
     def expm(self, a: Array) -> Array:
-        return expm.expm(a, self._lanes.handle, tensor=self.tensor)
+        return expm.expm(a, self._streams.handle, tensor=self.tensor)

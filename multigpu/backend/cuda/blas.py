@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -46,20 +44,10 @@ def gemm(
         out[...] = 0
 
 
-@contextmanager
-def with_tf32(handle: int) -> Iterator[None]:
-    cublas.set_math_mode(handle, cublas.Math.TF32_TENSOR_OP_MATH)
-    try:
-        yield
-    finally:
-        cublas.set_math_mode(handle, cublas.Math.DEFAULT_MATH)
-
-
-def herk(handle: int, a: Array, out: Array) -> None:
-    real = np.finfo(out.dtype).dtype
-    minus, one = constant(-1, real)[0], constant(1, real)[0]
+def herk(handle: int, alpha: int, a: Array, beta: int, out: Array) -> None:
+    left, right = (constant(x, np.finfo(out.dtype).dtype)[0] for x in (alpha, beta))
     herk = routine("herk" if out.dtype.kind == "c" else "syrk", out.dtype)
-    herk(handle, LOWER, _OPERATION["N"], *a.shape, minus, *_matrix(a), one, *_matrix(out))
+    herk(handle, LOWER, _OPERATION["N"], *a.shape, left, *_matrix(a), right, *_matrix(out))
 
 
 def trsm_options(lower: bool, trans: Trans, unit: bool, right: bool) -> tuple[int, ...]:

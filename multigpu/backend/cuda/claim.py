@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import cupy
 
-from multigpu.backend.cuda.streams import EventTimer, Lanes
+from multigpu.backend.cuda.streams import Streams
 
 _DONE, _BUSY = 0, 600
 _BROKEN = "a kernel's fault has broken this process's CUDA context; restart Python"
@@ -24,42 +24,27 @@ class Claim:
         self,
         device: int,
         lock: threading.RLock,
-        lanes: Lanes,
+        streams: Streams,
         explain: Callable[[MemoryError], MemoryError],
-        timed: bool,
     ) -> None:
-        self._device, self._lock, self._lanes = device, lock, lanes
-        self._explain, self._timed, self._timer = explain, timed, EventTimer()
+        self._device, self._lock, self._streams, self._explain = device, lock, streams, explain
 
-    def __enter__(self) -> EventTimer:
+    def __enter__(self) -> None:
         self._previous = cupy.cuda.runtime.getDevice()
         if self._previous != self._device:
             cupy.cuda.runtime.setDevice(self._device)
-        if self._timed:
-            self._timer.origin = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
         self._lock.acquire()
-        self._outer = self._lanes.timer
-        self._lanes.timer = self._timer if self._timed else None
-        return self._timer
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is not None:
                 with suppress(cupy.cuda.runtime.CUDARuntimeError):
-                    self._lanes.drain()
+                    self._streams.synchronize()
                 if is_broken() and _BROKEN not in getattr(error, "__notes__", ()):
                     error.add_note(_BROKEN)
                 if isinstance(error, MemoryError) and (ours := self._explain(error)) is not error:
                     raise ours from None
-                return
-            self._lanes.tidy()
-            if self._timed:
-                end = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
-                if not self._timer.intervals:
-                    self._timer.add("main", self._timer.origin, end)
-                end.synchronize()
         finally:
-            self._lanes.timer = self._outer
             self._lock.release()
             if self._previous != self._device:
                 cupy.cuda.runtime.setDevice(self._previous)

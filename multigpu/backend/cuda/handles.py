@@ -1,4 +1,4 @@
-"""The cuBLAS, cuSOLVER and cuSPARSE handles of one lane."""
+"""The cuBLAS, cuSOLVER and cuSPARSE handles of one stream."""
 
 from __future__ import annotations
 
@@ -13,13 +13,19 @@ class Handles:
     def __init__(self) -> None:
         self._made: dict[str, int] = {}
         self._streams: dict[str, int] = {}
+        self._rough = False
 
-    def get(self, library: str, stream: int) -> int:
+    def get(self, library: str, stream: int, rough: bool = False) -> int:
+        """With `rough`, cuBLAS may use TF32 for products in single precision."""
         if library not in self._made:
             self._made[library] = _LIBRARIES[library].create()
         if self._streams.get(library) != stream:
             _LIBRARIES[library].set_stream(self._made[library], stream)
             self._streams[library] = stream
+        if library == "blas" and rough != self._rough:
+            mode = cublas.Math.TF32_TENSOR_OP_MATH if rough else cublas.Math.DEFAULT_MATH
+            cublas.set_math_mode(self._made[library], mode)
+            self._rough = rough
         return self._made[library]
 
     def make_all(self, stream: int) -> None:
@@ -28,6 +34,7 @@ class Handles:
 
     def close(self) -> None:
         self._streams.clear()
+        self._rough = False
         while self._made:
             library, handle = self._made.popitem()
             _LIBRARIES[library].destroy(handle)

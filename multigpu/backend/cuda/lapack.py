@@ -1,4 +1,4 @@
-"""Factorizations of one panel by cuSOLVER's 64-bit calls, and its row swaps."""
+"""Factorizations of one panel by cuSOLVER's 64-bit calls."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from multigpu.backend.protocol import Array
 from multigpu.errors import out_of_range
 
 DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
-_SWAP_THREADS = 512
 _OUT_OF_RANGE = -1000
 _INFO_BYTES = 512  # keeps the workspace after it aligned
 
@@ -56,13 +55,13 @@ def potrf(handle: int, a: Array) -> int | None:
     return run("xpotrf", handle, *matrix, kind)
 
 
-def getrf(handle: int, a: Array) -> tuple[Array, int | None]:
+def getrf(handle: int, a: Array) -> Array:
     kind, count = DATA_TYPE[a.dtype.char], a.shape[1]
     matrix = handle, default_parameters(), *a.shape, kind, a.data.ptr, leading_dimension(a)
     pivots = cupy.empty(count, np.int64)
     workspace = cusolverDn.xgetrf_buffer_size(*matrix, kind)
-    zero_pivot = _run(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace, a)
-    return _trace(pivots), zero_pivot
+    _run(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace, a)
+    return pivots.get() - 1
 
 
 def geqrf(handle: int, a: Array) -> Array:
@@ -77,26 +76,3 @@ def run(name: str, handle: int, *arguments: object) -> int | None:
     arguments = handle, default_parameters(), *arguments
     workspace = getattr(cusolverDn, f"{name}_buffer_size")(*arguments)
     return _run(getattr(cusolverDn, name), arguments, workspace)
-
-
-def _trace(pivots: Array) -> Array:
-    """cuSOLVER's pivots as the `Swap` records of kernels/swaps.cu."""
-    count = len(pivots)
-    records = cupy.empty((count, 3), np.int32)
-    trace = kernel(programs.swaps(np.dtype(np.float64)), "trace_swaps")
-    trace((-(-count // 128),), (128,), (pivots, count, records))
-    return records
-
-
-def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:
-    if a.size:
-        arguments = a, leading_dimension(a), swaps, len(swaps), int(undo)
-        kernel(programs.swaps(a.dtype), "swap_rows")((a.shape[1],), (_SWAP_THREADS,), arguments)
-
-
-def pivots(swaps: Array) -> Array:
-    return swaps.get()[:, 0]
-
-
-def swaps(pivots: Array) -> Array:
-    return _trace(cupy.asarray(pivots.astype(np.int64) + 1))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
-from multigpu.backend.cuda import programs, staging
+from multigpu.backend.cuda import programs
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.protocol import WHOLE, Array, Band, DType, is_column_major
 
@@ -22,6 +21,14 @@ def empty(rows: int, columns: int, dtype: DType) -> Array:
     if rows % _ALIGNMENT == 0 or rows < 16 * _ALIGNMENT:
         return cupy.empty((rows, columns), dtype, order="F")
     return cupy.empty((rows + -rows % _ALIGNMENT, columns), dtype, order="F")[:rows]
+
+
+def packed(rows: int, columns: int, dtype: DType) -> Array:
+    return cupy.empty((rows, columns), dtype, order="F")
+
+
+def zero(a: Array) -> None:
+    a.T.fill(0)  # CuPy's threads run along the last axis.
 
 
 def leading_dimension(a: Array) -> int:
@@ -43,7 +50,6 @@ def _over(name: str, a: Array, dtype: DType, band: Band, *arguments: object) -> 
 
 
 def copy(a: Array, *, out: Array, band: Band = WHOLE, sums: Array = None) -> None:
-    """`sums` may be an address."""
     if a.size:
         _over("copy_band", a, out.dtype, band, out, leading_dimension(out), sums)
 
@@ -69,15 +75,16 @@ def sizes(a: Array) -> Array:
     return out.get()
 
 
-def load(a: Array, dtype: DType, band: Band) -> tuple[Array, Callable[[], float]]:
-    columns = a.shape[1]
-    out, sums = empty(len(a), columns, dtype), cupy.cuda.alloc(8 * columns)
-    sums.memset_async(0, 8 * columns, cupy.cuda.get_current_stream())
-    copy(a, out=out, band=band, sums=sums.ptr)
-    on_host = staging.start_reading(sums.ptr, 8 * columns).view(np.float64)
+def take_rows(a: Array, rows: Array, *, out: Array) -> None:
+    _move_rows("take_rows", a, rows, out)
 
-    def norm() -> float:
-        cupy.cuda.get_current_stream().synchronize()
-        return float(on_host.max())
 
-    return out, norm
+def put_rows(a: Array, rows: Array, *, out: Array) -> None:
+    _move_rows("put_rows", out, rows, a)
+
+
+def _move_rows(name: str, matrix: Array, rows: Array, dense: Array) -> None:
+    if dense.size:
+        blocks = -(-len(rows) // 32) * -(-matrix.shape[1] // 32)
+        arguments = matrix, leading_dimension(matrix), rows, dense, *dense.shape
+        kernel(programs.matrices(matrix.dtype), name)((blocks,), (32, 8), arguments)

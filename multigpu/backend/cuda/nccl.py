@@ -1,11 +1,15 @@
-"""Sums and exchanges between GPUs, queued on the current stream."""
+"""One NCCL communicator, whose collectives are queued on the current stream.
+
+It is non-blocking, because NCCL allows an abort only while no call is inside the communicator.
+Every call returns at once under a lock, and whoever waits for it polls outside that lock.
+"""
 
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import cupy
 import numpy as np
@@ -13,78 +17,105 @@ import numpy as np
 from multigpu.backend.protocol import Array
 from multigpu.errors import WorkerLostError
 
-_GRACE_SECONDS = 1
+try:
+    from nccl.bindings import nccl
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError(
+        "work across GPUs needs nccl4py; install multigpu's cuda12 or cuda13 extra again, or use "
+        "one worker"
+    ) from missing
+
+MOST_CTAS = 16
+"""A collective holds this many multiprocessors at most, which products beside it then lack."""
+_SPINNING_SECONDS = 2e-3
+_BYTES = nccl.DataType.Uint8
+_NUMBERS = {"f": nccl.DataType.Float32, "d": nccl.DataType.Float64, "l": nccl.DataType.Int64}
 
 
-def _library() -> Any:
-    from cupy.cuda import nccl
-
-    if not nccl.available:
-        raise RuntimeError(
-            "solving across GPU workers needs NCCL; install multigpu's cuda12 or cuda13 extra "
-            "again, or use one worker"
-        )
-    return nccl
+def unique_id() -> bytes:
+    return bytes(nccl.get_unique_id())
 
 
-def unique_id() -> Any:
-    return _library().get_unique_id()
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except nccl.NCCLError as error:
+        raise _failed(error) from None
 
 
-class Communicator:
-    """Making one waits for all `size` ranks."""
+def _failed(reason: object) -> WorkerLostError:
+    return WorkerLostError(f"NCCL failed ({reason}); NCCL_DEBUG=WARN on the workers says more")
 
-    def __init__(self, device: int, name: Any, rank: int, size: int) -> None:
-        self.name, self._device, self._nccl = name, device, _library()
-        self.place = rank, size
-        self._lock, self.aborted = threading.RLock(), False
-        with self._calling(), cupy.cuda.Device(device):
-            self._ranks = self._nccl.NcclCommunicator(size, name, rank)
+
+class Connection:
+    """It is ready once `settle` has returned, which takes all `size` ranks."""
+
+    def __init__(self, name: bytes, rank: int, size: int) -> None:
+        self.name, self.aborted = name, False
+        self._device, self._lock = cupy.cuda.runtime.getDevice(), threading.Lock()
+        self._id, self._config = bytearray(name), nccl.Config()
+        self._config.blocking, self._config.max_ctas = 0, MOST_CTAS
+        with _explained():
+            self._handle = nccl.comm_init_rank_scalable(size, rank, 1, self._id, self._config.ptr)
 
     @contextmanager
-    def _calling(self) -> Iterator[int]:
-        with self._lock:
+    def _calling(self) -> Iterator[None]:
+        with self._lock, _explained():
             if self.aborted:
                 raise WorkerLostError("NCCL was stopped; run the operation again")
-            try:
-                yield cupy.cuda.get_current_stream().ptr
-            except self._nccl.NcclError as error:
-                raise WorkerLostError(
-                    f"NCCL failed ({error}); NCCL_DEBUG=WARN on the workers says more"
-                ) from None
+            yield
 
-    def reduce(self, x: Array, *, largest: bool) -> None:
-        nccl, real = self._nccl, np.finfo(x.dtype).dtype
-        kind = nccl.NCCL_FLOAT64 if real.itemsize == 8 else nccl.NCCL_FLOAT32
-        count, op = x.nbytes // real.itemsize, nccl.NCCL_MAX if largest else nccl.NCCL_SUM
-        with self._calling() as stream:
-            self._ranks.allReduce(x.data.ptr, x.data.ptr, count, kind, op, stream)
+    @contextmanager
+    def _launching(self) -> Iterator[int]:
+        """Yields the current stream, and returns once the collective is queued on it."""
+        with self._calling():
+            yield cupy.cuda.get_current_stream().ptr
+        self.settle()
+
+    def is_busy(self) -> bool:
+        """Whether the last call is still under way. Raises if NCCL has met an error."""
+        with self._calling():
+            state = nccl.Result(nccl.comm_get_async_error(self._handle))
+        if state not in (nccl.Result.Success, nccl.Result.InProgress):
+            raise _failed(state.name)
+        return bool(state == nccl.Result.InProgress)
+
+    def settle(self) -> None:
+        start = time.monotonic()
+        while self.is_busy():
+            if time.monotonic() - start > _SPINNING_SECONDS:
+                time.sleep(_SPINNING_SECONDS / 4)
+
+    def broadcast(self, x: Array, root: int) -> None:
+        with self._launching() as stream:
+            nccl.broadcast(x.data.ptr, x.data.ptr, x.nbytes, _BYTES, root, self._handle, stream)
+
+    def allreduce(self, x: Array, *, largest: bool) -> None:
+        real = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else x.dtype
+        how = _NUMBERS[real.char], nccl.RedOp.Max if largest else nccl.RedOp.Sum
+        count = x.nbytes // real.itemsize
+        with self._launching() as stream:
+            nccl.all_reduce(x.data.ptr, x.data.ptr, count, *how, self._handle, stream)
+
+    def allgather(self, x: Array, out: Array) -> None:
+        with self._launching() as stream:
+            nccl.all_gather(x.data.ptr, out.data.ptr, x.nbytes, _BYTES, self._handle, stream)
 
     def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
-        with self._calling() as stream:
-            self._nccl.groupStart()
+        with self._launching() as stream:
+            nccl.group_start()
             try:
-                for move, arrays in ((self._ranks.send, sends), (self._ranks.recv, receives)):
+                for move, arrays in ((nccl.send, sends), (nccl.recv, receives)):
                     for peer, x in arrays.items():
-                        move(x.data.ptr, x.nbytes, self._nccl.NCCL_UINT8, peer, stream)
+                        move(x.data.ptr, x.nbytes, _BYTES, peer, self._handle, stream)
             finally:
-                self._nccl.groupEnd()
-
-    def check(self) -> None:
-        """Raise if NCCL has met an error. Safe on any thread."""
-        if self._lock.acquire(blocking=False):  # its holder may be waiting for a dead peer
-            try:
-                with self._calling():
-                    self._ranks.check_async_error()
-            finally:
-                self._lock.release()
+                nccl.group_end()
 
     def abort(self) -> None:
-        """End its kernels, and with them any wait for them. Safe on any thread."""
-        was_aborted, self.aborted = self.aborted, True
-        if not was_aborted:
-            # A call that does not return soon is itself waiting for a peer.
-            if self._lock.acquire(timeout=_GRACE_SECONDS):
-                self._lock.release()
-            with cupy.cuda.Device(self._device):
-                self._ranks.abort()
+        """End its kernels, and with them any wait for them. Any thread may call this."""
+        with self._lock:
+            if not self.aborted:
+                self.aborted = True
+                with cupy.cuda.Device(self._device):
+                    nccl.comm_abort(self._handle)

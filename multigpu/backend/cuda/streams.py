@@ -1,22 +1,19 @@
-"""The order of work on one GPU: its lanes, their handles, and what they keep alive."""
+"""The order of work on one GPU: its streams, their handles, and their timers."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, get_args
 
 import cupy
 from cuda.bindings import driver
 
 from multigpu.backend.cuda.handles import Handles
-from multigpu.backend.protocol import Event, Span
+from multigpu.backend.protocol import Event, Span, StreamName
 
-UPDATE_LANES = 2
-"""With two, one column's small kernels and last partial wave overlap the next column's product."""
-
-_HIGHEST_PRIORITY = -100  # the driver clamps it to the device's range
+_URGENT = "panel", "communication"
+_HIGHEST_PRIORITY = -100  # The driver clamps it to the device's range.
 
 
 def checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -30,45 +27,65 @@ def urgent_stream() -> Any:
     return cupy.cuda.Stream(non_blocking=True, priority=_HIGHEST_PRIORITY)
 
 
+def record() -> Event:
+    return Event(cupy.cuda.get_current_stream().record())
+
+
+def wait_for(event: Event) -> None:
+    if event.handle is not None:
+        cupy.cuda.get_current_stream().wait_event(event.handle)
+
+
 class EventTimer:
-    """The first and the last event on each stream that a task used."""
+    """Times the enclosed work on the current stream, from the moment that it was queued.
 
-    def __init__(self) -> None:
-        self.origin: Any = None
-        self.intervals: dict[str, tuple[Any, Any]] = {}
+    That moment is an event on `clock`, a stream that is always idle.
+    """
 
-    def add(self, stream: str, start: Any, end: Any) -> None:
-        self.intervals[stream] = self.intervals.get(stream, (start,))[0], end
+    def __init__(self, name: str, clock: Any) -> None:
+        self._name, self._clock = name, clock
+        self._events: list[Any] = []
+
+    def __enter__(self) -> EventTimer:
+        streams = self._clock, cupy.cuda.get_current_stream()
+        self._events = [stream.record(cupy.cuda.Event()) for stream in streams]
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is None:
+            self._events.append(cupy.cuda.get_current_stream().record(cupy.cuda.Event()))
 
     def spans(self) -> list[Span] | None:
-        if not all(end.done for _, end in self.intervals.values()):
+        if len(self._events) < 3 or not all(event.done for event in self._events):
             return None
-        return [
-            Span(stream, *(cupy.cuda.get_elapsed_time(self.origin, event) / 1000 for event in pair))
-            for stream, pair in self.intervals.items()
-        ]
+        origin, *ends = self._events
+        return [Span(self._name, *(cupy.cuda.get_elapsed_time(origin, e) / 1000 for e in ends))]
 
 
-class Lanes:
-    """Side streams for a factorization. Everything else runs on the caller's current stream."""
+class Streams:
+    """The named streams of a GPU. Work outside them runs on the caller's current stream."""
 
     def __init__(self) -> None:
-        self.timer: EventTimer | None = None
-        self._streams: list[Any] = []
+        self.rough = False
+        """Whether products in single precision may use TF32."""
+        self._streams: dict[StreamName, Any] = {}
+        self._names: dict[int, str] = {}
+        self._clock: Any = None
         self._handles: dict[int | None, Handles] = {None: Handles()}
-        self._in_flight: list[tuple[Any, object]] = []
-        self._in_flight_lock = threading.Lock()
 
     def handle(self, library: str) -> int:
-        """The handle for the current stream."""
+        """The library's handle for the current stream."""
         stream = cupy.cuda.get_current_stream().ptr
-        return self._handles.get(stream, self._handles[None]).get(library, stream)
+        return self._handles.get(stream, self._handles[None]).get(library, stream, self.rough)
 
     def open(self) -> None:
         if not self._streams:
-            updates = [cupy.cuda.Stream(non_blocking=True) for _ in range(UPDATE_LANES)]
-            self._streams = [urgent_stream(), *updates]
-            self._handles.update({stream.ptr: Handles() for stream in self._streams})
+            self._clock = cupy.cuda.Stream(non_blocking=True)
+            for name in get_args(StreamName):
+                stream = urgent_stream() if name in _URGENT else cupy.cuda.Stream(non_blocking=True)
+                self._streams[name], self._names[stream.ptr] = stream, name
+                if name not in ("main", "communication"):
+                    self._handles[stream.ptr] = Handles()
 
     def make_handles(self) -> None:
         self.open()
@@ -76,39 +93,43 @@ class Lanes:
             handles.make_all(stream or 0)
 
     @contextmanager
-    def lane(self, index: int | None, *, after: Iterable[Event], uses: object) -> Iterator[Event]:
+    def stream(
+        self, name: StreamName, *, after: Iterable[Event] = (), keep: list[object] | None = None
+    ) -> Iterator[Event]:
         self.open()
-        self.tidy()
-        number = 0 if index is None else 1 + index % UPDATE_LANES
-        stream = self._streams[number]
-        # The operands may still be in flight on the stream that made them.
-        stream.wait_event(cupy.cuda.get_current_stream().record())
-        for mark in after:
-            if mark.event is not None:
-                stream.wait_event(mark.event)
-        start = stream.record(cupy.cuda.Event()) if self.timer else None
-        end = Event()
-        with stream:
+        outer, stream, end = cupy.cuda.get_current_stream(), self._streams[name], Event()
+        allocate = cupy.cuda.get_allocator()
+
+        def allocate_and_keep(size: int) -> Any:
+            # A pool makes a stream wait for whichever other stream last freed the block that it
+            # hands out. The outer stream is idle, so its blocks delay nobody.
+            with outer:
+                memory = allocate(size)
+            stream.wait_event(outer.record())
+            kept.append(memory)
+            return memory
+
+        kept = [] if keep is None else keep
+        stream.wait_event(outer.record())  # The operands may still be in flight there.
+        with (
+            stream,
+            nullcontext() if keep is None else cupy.cuda.using_allocator(allocate_and_keep),
+        ):
+            for event in after:
+                wait_for(event)
             yield end
-        end.event = stream.record(cupy.cuda.Event(disable_timing=not self.timer))
-        if self.timer:
-            self.timer.add(f"update {number}" if number else "panel", start, end.event)
-        # A pool hands a freed buffer out again at once, whatever another stream is doing with it.
-        with self._in_flight_lock:
-            self._in_flight.append((end.event, uses))
+        end.handle = stream.record()
 
-    def tidy(self) -> None:
-        if self._in_flight:
-            with self._in_flight_lock:
-                self._in_flight = [entry for entry in self._in_flight if not entry[0].done]
+    def timer(self) -> EventTimer:
+        self.open()
+        return EventTimer(self._names.get(cupy.cuda.get_current_stream().ptr, "main"), self._clock)
 
-    def drain(self) -> None:
-        for stream in self._streams:
+    def synchronize(self) -> None:
+        for stream in self._streams.values():
             stream.synchronize()
-        self.tidy()
 
     def close(self) -> None:
         """Destroy the handles. The streams stay: the pool remembers them for its free blocks."""
-        self.drain()
+        self.synchronize()
         for handles in self._handles.values():
             handles.close()

@@ -65,9 +65,13 @@ class Cluster(Described):
         }
 
     @contextmanager
-    def using(self, workers: int) -> Iterator[Self]:
-        """Place the work that starts inside the block on the first `workers` workers only."""
-        with self._workers.using(workers):
+    def using(self, workers: int, *, grid: tuple[int, int] | None = None) -> Iterator[Self]:
+        """Place the work that starts inside the block on the first `workers` workers only.
+
+        With `grid`, a pair (p, q) whose product is `workers`, dense work spreads every matrix over
+        that many rows and columns of workers, however small it is.
+        """
+        with self._workers.using(workers, grid):
             yield self
 
     def close(self) -> None:

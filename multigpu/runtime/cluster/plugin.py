@@ -20,13 +20,13 @@ from tornado.ioloop import PeriodicCallback
 from multigpu.backend.cpu import process
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU, backend_of, cuda_backend
-from multigpu.runtime.comm import nccl as nccl_group
-from multigpu.runtime.comm.control_channel import PostOffice
+from multigpu.runtime.comm import nccl
+from multigpu.runtime.comm.control_channel import ControlChannel
 from multigpu.runtime.data import payload
 from multigpu.runtime.data.memory_budget import MemoryBudget, budget_of, memory_of
 from multigpu.runtime.data.payload import DevicePayload, Undelivered
 from multigpu.runtime.monitoring.metrics import METRIC, Transfers, metrics_of
-from multigpu.runtime.monitoring.telemetry import Label, Recorder, Work
+from multigpu.runtime.monitoring.telemetry import Label, Recorder, Work, task_name
 
 _TIDY_MILLISECONDS = 20
 
@@ -45,7 +45,7 @@ class BackendPlugin(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         self._worker = worker
-        self.recorder, self.post_office = Recorder(), PostOffice(worker)
+        self.recorder, self.channel = Recorder(), ControlChannel(worker)
         self._reported: set[object] = set()
         self.backend: Backend = CPU
         if any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values()):
@@ -70,7 +70,8 @@ class BackendPlugin(WorkerPlugin):
         logging.getLogger("distributed.worker").removeFilter(self._is_news)
         self._chores.stop()
         worker.metrics = {name: f for name, f in worker.metrics.items() if name != METRIC}
-        nccl_group.disconnect()
+        self.channel.close()
+        nccl.disconnect()
         self.backend.close()
 
     def leave_if_broken(self) -> None:
@@ -83,7 +84,6 @@ class BackendPlugin(WorkerPlugin):
 
     def _tidy(self) -> None:
         self.leave_if_broken()
-        self.backend.tidy()
         self.recorder.settle()
         self._transfers.collect()
 
@@ -120,7 +120,9 @@ class BackendPlugin(WorkerPlugin):
         status = {
             **self.identity(),
             "memory": memory_of(self._worker, self.backend)._asdict(),
-            "received": {route: payload.received[route] for route in ("ipc", "ucx", "host")},
+            "received": {
+                route: payload.received[route] for route in ("ipc", "ucx", "host", "nccl")
+            },
             "totals": totals,
         }
         return status, [{**task, "worker": status["worker"]} for task in tasks]
@@ -139,14 +141,16 @@ class BackendPlugin(WorkerPlugin):
             "transfers": [t for t in self._transfers.log if t["started"] >= (since or now)],
         }
 
-    def run(self, label: Label, work: Work, function: Callable[..., Any], args: Any) -> Any:
+    def run(self, label: Label, work: Work | None, function: Callable[..., Any], args: Any) -> Any:
         key, started = self._worker.get_current_task(), time.time()
         try:
             for value in _payloads(args):
                 if isinstance(value, Undelivered):
                     raise value.error
-            with self.backend.task(timed=True) as timer:
-                result = function(self.backend, *args)
+            with self.backend.task():
+                with self.backend.timer() as timer:
+                    result = function(self.backend, *args)
+                self.backend.record().wait()
         except Exception as error:
             self.leave_if_broken()
             self._reported.add(key)
@@ -154,18 +158,9 @@ class BackendPlugin(WorkerPlugin):
             # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
             self._worker.loop.add_callback(self._worker.loop.call_later, 0.5, gc.collect)
             raise
-        self.recorder.add(label, function.__name__.strip("_"), started, work, timer)
-        if shrunk := [value for value in _payloads(args) if value.shrinks]:
-            self._worker.loop.add_callback(self._weigh_again, key, shrunk)
+        if work:
+            self.recorder.add(label, task_name(function), started, work, timer)
         return result
-
-    def _weigh_again(self, key: object, shrunk: list[DevicePayload]) -> None:
-        """Stop Dask from counting arrays twice, and spilling, as they pass from value to value."""
-        data, task = self._worker.data, self._worker.state.tasks.get(key)
-        resident = getattr(data, "device", getattr(data, "fast", data))
-        for dependency in task.dependencies if task else ():
-            if any(resident.get(dependency.key) is value for value in shrunk):
-                data[dependency.key] = resident[dependency.key]
 
 
 def _payloads(args: Iterable[object]) -> Iterator[DevicePayload]:
@@ -180,8 +175,11 @@ def plugin_of(worker: Worker) -> BackendPlugin:
     return worker.plugins[BackendPlugin.name]
 
 
-def run_task(label: Label, work: Work, function: Callable[..., Any], *args: object) -> Any:
-    """Call ``function(backend, *args)`` with this worker's backend, or off a worker the data's."""
+def run_task(label: Label, work: Work | None, function: Callable[..., Any], *args: object) -> Any:
+    """Call ``function(backend, *args)`` with this worker's backend, or off a worker the data's.
+
+    Without `work` the task is left out of traces, which suits one that records its own steps.
+    """
     plugin = None
     with suppress(ValueError, KeyError):
         plugin = plugin_of(get_worker())

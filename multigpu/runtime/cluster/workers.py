@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,21 +18,26 @@ from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster import links, versions
 from multigpu.runtime.cluster.plugin import BackendPlugin, ask
 from multigpu.runtime.data.operands import positive_integer
-from multigpu.runtime.execution.plan import Result
 from multigpu.runtime.execution.supervisor import ANNOTATION, MOVABLE, Supervisor
 from multigpu.runtime.execution.watchdog import Watchdog
-from multigpu.runtime.monitoring.activity import Activity, Operation, current
+from multigpu.runtime.monitoring.activity import Activity
 from multigpu.runtime.monitoring.metrics import gather_metrics
-from multigpu.runtime.monitoring.progress_bar import progress_bar
 
 _ANSWER_SECONDS = 8
-_ATTEMPTS = 3
+_RESTART_SECONDS = 60
 
 
 class Answer(NamedTuple):
     value: Any
     asked: float
     received: float
+
+
+class Choice(NamedTuple):
+    """What `Cluster.using` has asked for."""
+
+    names: Sequence[str]
+    grid: tuple[int, int] | None
 
 
 class Workers:
@@ -47,7 +51,7 @@ class Workers:
         self.activity = Activity()
         self.holders, self.closings = 0, 0
         """Its open `Cluster`s, and how often the last has closed. A borrowed client stays open."""
-        self.chosen: ContextVar[Sequence[str] | None] = ContextVar("chosen", default=None)
+        self.chosen: ContextVar[Choice | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
         self._capacities: dict[str, int] = {}
         self._lock = threading.Lock()
@@ -82,16 +86,6 @@ class Workers:
     def metrics(self) -> dict[str, dict[str, Any]]:
         return self.watchdog.ask_scheduler(gather_metrics)
 
-    @contextmanager
-    def operation(self, name: str, flops: float) -> Iterator[Operation | None]:
-        """A new operation, or None inside another, of which this is then a step."""
-        if outer := current.get():
-            outer.expected = max(outer.expected, flops)
-            yield None
-            return
-        with self.activity.begin(name, flops) as operation, progress_bar(operation, self.metrics):
-            yield operation
-
     def addresses(self) -> set[str]:
         return set(self.watchdog.call(self.client.nthreads))
 
@@ -122,21 +116,6 @@ class Workers:
         time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
         return bool(addresses - self.addresses())
 
-    def again_after_losses(self, call: Callable[[], Result], whole: Operation | None) -> Result:
-        """Updates are in place, so a lost worker means starting again from the inputs."""
-        attempts_left = _ATTEMPTS
-        while True:
-            attempts_left, losses = attempts_left - 1, self.losses
-            try:
-                return call()
-            except WorkerLostError as error:
-                explained = self.losses > losses or self.has_lost_any_of(set(self.known))
-                if not (attempts_left and explained):
-                    raise
-                traceback.clear_frames(error.__traceback__)
-                if whole:
-                    whole.start_again()
-
     def _meet(self, addresses: list[str]) -> dict[str, dict[str, Any]]:
         if not self._checked.issuperset(addresses):
             versions.check(self.client, self.watchdog, addresses)
@@ -151,9 +130,7 @@ class Workers:
         if backends == {"cuda"}:
             links.link(lambda function, *args: self.run(function, *args, on=addresses))
         budgets = self.run(ask, "memory_budget", on=addresses)
-        self._capacities.update(
-            {address: memory_budget.capacity for address, memory_budget in budgets.items()}
-        )
+        self._capacities.update({address: budget.capacity for address, budget in budgets.items()})
         return known
 
     def capacity(self, addresses: Sequence[str]) -> int:
@@ -164,11 +141,12 @@ class Workers:
         return next(iter(self.known.values() or self.roster()))["backend"]
 
     @contextmanager
-    def using(self, workers: int) -> Iterator[None]:
+    def using(self, workers: int, grid: object = None) -> Iterator[None]:
         roster = self.roster()
         if positive_integer("workers", workers) > len(roster):
             raise ValueError(f"cannot use {workers} workers: the cluster has {len(roster)}")
-        token = self.chosen.set([worker["worker"] for worker in roster[:workers]])
+        names = [worker["worker"] for worker in roster[:workers]]
+        token = self.chosen.set(Choice(names, None if grid is None else _checked(grid, workers)))
         addresses = [worker["address"] for worker in roster[:workers]]
         try:
             with dask.annotate(workers=addresses, **{ANNOTATION: MOVABLE}):
@@ -179,5 +157,29 @@ class Workers:
     def placement(self) -> list[str]:
         """The addresses of the workers that new work goes to."""
         roster, chosen = self.roster(), self.chosen.get()
-        in_use = [worker for worker in roster if chosen is None or worker["worker"] in chosen]
-        return [worker["address"] for worker in in_use or roster[: len(chosen or ())]]
+        in_use = [w for w in roster if chosen is None or w["worker"] in chosen.names]
+        if chosen and chosen.grid and len(in_use) < len(chosen.names):
+            return self._fill(chosen.names)
+        return [w["address"] for w in in_use or roster[: len(chosen.names if chosen else ())]]
+
+    def _fill(self, names: Sequence[str]) -> list[str]:
+        """A grid needs all its places filled, by restarted workers or by others."""
+        deadline = time.monotonic() + min(self.watchdog.patience, _RESTART_SECONDS)
+        while len(roster := self.roster()) < len(names):
+            if time.monotonic() > deadline:
+                raise WorkerLostError(
+                    f"the grid needs {len(names)} workers, and {len(roster)} are left; "
+                    "restart the others, or leave out grid="
+                )
+            time.sleep(0.1)
+        first = sorted(roster, key=lambda worker: worker["worker"] not in names)[: len(names)]
+        return [worker["address"] for worker in roster if worker in first]
+
+
+def _checked(grid: object, workers: int) -> tuple[int, int]:
+    if not isinstance(grid, tuple | list) or len(grid) != 2:
+        raise ValueError(f"grid must be a pair (rows, columns) of workers, not {grid!r}")
+    p, q = (positive_integer("each side of grid", side) for side in grid)
+    if p * q != workers:
+        raise ValueError(f"a grid of {p} x {q} needs {p * q} workers, not {workers}")
+    return p, q

@@ -1,95 +1,114 @@
-"""What one rank of a loop can do with the others: the collective interface."""
+"""The collectives that the ranks of a run share, for dense and sparse work alike."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from queue import Empty
-from typing import Any
-
-import numpy as np
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from multigpu.backend.protocol import Array
-from multigpu.errors import WorkerLostError
-from multigpu.runtime.comm.control_channel import Mailbox
-from multigpu.runtime.monitoring.telemetry import Curve
+from multigpu.runtime.monitoring.progress import Progress
 
-POLL_SECONDS = 0.05
-
-
-class Group:
-    """A rank on its own. With others, all must make the same calls in the same order."""
-
-    rank = 0
-
-    def reduce(self, x: Array, *, largest: bool = False) -> Array:
-        """Replace a contiguous array by its sum over the ranks, the same on each, and return it."""
-        return x
-
-    def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
-        """Contiguous arrays, by rank."""
-
-    def report(self, flops: float, curve: Curve | None = None) -> None:
-        """Show progress, and raise if the loop must stop. Call it after waiting for the device."""
+Members = tuple[int, ...]
+"""Some of a run's ranks, by their numbers in the whole run."""
+GridShape = tuple[int, int]
 
 
-class MailGroup(Group):
-    """Ranks on workers, whose arrays go by mail."""
+class Transport(Protocol):
+    """Carries flat arrays among `members`. Roots and peers are positions in that tuple."""
+
+    def connect(self, groups: Sequence[Members]) -> None:
+        """Prepare collectives within these groups. Every rank of the run calls this together."""
+
+    def broadcast(self, members: Members, x: Array, root: int) -> None: ...
+
+    def allreduce(self, members: Members, x: Array, largest: bool) -> None: ...
+
+    def allgather(self, members: Members, x: Array, out: Array) -> None: ...
+
+    def exchange(
+        self, members: Members, sends: Mapping[int, Array], receives: Mapping[int, Array]
+    ) -> None: ...
+
+
+class Communicator:
+    """One rank's view of a group of ranks, all of which make the same calls in the same order.
+
+    Arrays must be contiguous, and may be on the host or on the rank's device. A call on a device
+    array is ordered on the current stream, and may return before the data has moved. The ranks
+    form a grid, numbered down its columns, so that neighbouring ranks share a column.
+    """
 
     def __init__(
         self,
-        box: Mailbox,
-        rank: int,
-        size: int,
-        patience: float,
-        is_wanted: Callable[[], bool],
-        show: Callable[[float, Curve | None], None],
+        transport: Transport | None = None,
+        members: Members = (0,),
+        rank: int = 0,
+        progress: Progress | None = None,
+        grid: GridShape | None = None,
     ) -> None:
-        self.rank, self.size = rank, size
-        self.peers = [peer for peer in range(size) if peer != rank]
-        self._box, self._patience, self._is_wanted, self._show = box, patience, is_wanted, show
-        self._active = time.monotonic()
+        self.rank, self.size, self.grid = rank, len(members), grid or (1, len(members))
+        self.progress = progress or Progress()
+        self._transport, self._members = transport, members
 
-    @contextmanager
-    def joined(self) -> Iterator[None]:
-        yield
+    def on_grid(self, grid: GridShape) -> Communicator:
+        """The same ranks as another grid. Every rank calls this together."""
+        other = Communicator(self._transport, self._members, self.rank, self.progress, grid)
+        if self._transport and min(grid) > 1:
+            self._transport.connect([other.row._members, other.column._members])
+        return other
 
-    def check(self) -> None:
-        if self._box.error:
-            raise self._box.error
-        if not self._is_wanted():
-            raise WorkerLostError("the loop was called off; run the operation again")
-        if self.peers and time.monotonic() - self._active > self._patience:
-            raise WorkerLostError(
-                f"the workers of a loop have made no progress for {self._patience:g} s; look for "
-                "one that is frozen or busy with another task, or raise stall_timeout"
-            )
+    @property
+    def row(self) -> Communicator:
+        """The ranks in this rank's row of the grid."""
+        q, p = divmod(self.rank, self.grid[0])
+        return Communicator(self._transport, self._members[p :: self.grid[0]], q, self.progress)
 
-    def report(self, flops: float, curve: Curve | None = None) -> None:
-        self._active = time.monotonic()
-        self.check()
-        self._show(flops, curve if self.rank == 0 else None)
+    @property
+    def column(self) -> Communicator:
+        """The ranks in this rank's column of the grid."""
+        p = self.rank % self.grid[0]
+        members = self._members[self.rank - p : self.rank - p + self.grid[0]]
+        return Communicator(self._transport, members, p, self.progress)
 
-    def _receive(self, sender: int) -> Any:
-        while True:
-            with suppress(Empty):
-                return self._box.inbox(sender).get(timeout=POLL_SECONDS)
-            self.check()
-
-    def gather(self, value: object) -> list[Any]:
-        """Every rank's host value."""
-        self._box.post(value, self.peers)
-        return [value if rank == self.rank else self._receive(rank) for rank in range(self.size)]
-
-    def reduce(self, x: Array, *, largest: bool = False) -> Array:
-        if self.peers:
-            parts = [np.frombuffer(part, x.dtype) for part in self.gather(x.tobytes())]
-            x[...] = (np.maximum if largest else np.add).reduce(parts).reshape(x.shape)
+    def broadcast(self, x: Array, root: int) -> Array:
+        """Overwrite `x` with that of rank `root`, and return it."""
+        if self._transport and self.size > 1 and x.size:
+            self._transport.broadcast(self._members, _flat(x), root)
+            self._count({root: x.nbytes})
         return x
 
+    def allreduce(self, x: Array, *, largest: bool = False) -> Array:
+        """Overwrite `x` with its sum or its maximum over the ranks, the same bits on each."""
+        if self._transport and self.size > 1 and x.size:
+            self._transport.allreduce(self._members, _flat(x), largest)
+            self._count({(self.rank - 1) % self.size: x.nbytes})
+        return x
+
+    def allgather(self, x: Array, *, out: Array) -> Array:
+        """Fill `out`, which is `size` times as long, with every rank's `x` in turn."""
+        if self._transport and self.size > 1 and x.size:
+            self._transport.allgather(self._members, _flat(x), _flat(out))
+            self._count(dict.fromkeys(range(self.size), x.nbytes))
+        else:
+            _flat(out)[...] = _flat(x)
+        return out
+
     def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
-        for peer, x in sends.items():
-            self._box.post(x.tobytes(), [peer])
-        for peer, x in receives.items():
-            x[...] = np.frombuffer(self._receive(peer), x.dtype).reshape(x.shape)
+        """Send arrays to other ranks and fill arrays from them. Ranks with neither may skip it."""
+        sends, receives = ({r: _flat(x) for r, x in d.items() if x.size} for d in (sends, receives))
+        if self._transport and (sends or receives):
+            self._transport.exchange(self._members, sends, receives)
+            self._count({peer: x.nbytes for peer, x in receives.items()})
+
+    def _count(self, nbytes: Mapping[int, int]) -> None:
+        others = {self._members[peer]: size for peer, size in nbytes.items() if peer != self.rank}
+        self.progress.count_received(Counter(others))
+
+
+def _flat(x: Array) -> Array:
+    if x.flags.c_contiguous:
+        return x.reshape(-1)
+    if x.flags.f_contiguous:
+        return x.T.reshape(-1)
+    raise ValueError(f"a collective needs a contiguous array, not one with strides {x.strides}")

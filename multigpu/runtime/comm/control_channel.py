@@ -1,6 +1,6 @@
-"""Messages between the running tasks of one loop, over Dask's own connections and security.
+"""Messages between the running tasks of workers, over Dask's own connections and security.
 
-Each rank keeps a connection to every other. One that closes without a goodbye means a dead peer.
+A worker keeps its connection to each peer open between runs. One that closes means a dead peer.
 """
 
 from __future__ import annotations
@@ -9,109 +9,115 @@ import asyncio
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any
 
 from distributed import Worker
 from distributed.comm import connect
 from distributed.core import Status
+from distributed.protocol import to_serialize
 
 from multigpu.errors import WorkerLostError
+from multigpu.runtime.comm.mailbox import Mailbox, Post, Topic
 
-_HANDLER = "multigpu_mail"
+_HANDLER = "multigpu_channel"
 _REMEMBERED = 1000
-_GOODBYE = b""
+"""Finished runs whose late messages are still recognized, and dropped."""
 
 
-class Mailbox:
-    """One rank's, for one loop."""
-
-    def __init__(self) -> None:
-        self.opened = self.closed = False
-        self.error: BaseException | None = None
-        """Why the loop must stop: a peer's own error, or its loss."""
-        self._inboxes: dict[int, SimpleQueue[Any]] = {}
-        self._outboxes: dict[int, asyncio.Queue[bytes]] = {}
-        self._carriers: list[Any] = []
-
-    def inbox(self, sender: int) -> SimpleQueue[Any]:
-        return self._inboxes.get(sender) or self._inboxes.setdefault(sender, SimpleQueue())
-
-    def fail(self, error: BaseException) -> None:
-        if not (self.error or self.closed):
-            self.error = error
-
-    def open(self, worker: Worker, job: str, addresses: Sequence[str], rank: int) -> None:
-        if self.opened:  # Dask is recomputing a lost result, for which the peers will not come
-            raise WorkerLostError("part of this result was lost; run the operation again")
-        self.opened, self._loop = True, worker.loop.asyncio_loop
-        for peer, address in enumerate(addresses):
-            if peer != rank:
-                outbox = self._outboxes[peer] = asyncio.Queue()
-                carry = self._carry(worker, address, {"job": job, "sender": rank}, outbox)
-                self._carriers.append(asyncio.run_coroutine_threadsafe(carry, self._loop))
-
-    async def _carry(
-        self, worker: Worker, address: str, header: dict[str, Any], outbox: asyncio.Queue[bytes]
-    ) -> None:
-        try:
-            comm = await connect(address, **worker.connection_args)
-            try:
-                await comm.write({"op": _HANDLER, "reply": False, **header})
-                while message := await outbox.get():
-                    await comm.write(message)
-                await comm.write(_GOODBYE)
-                await comm.close()
-            finally:
-                comm.abort()
-        except OSError:
-            self.fail(_gone(f"worker {address}"))
-
-    def post(self, value: object, to: Sequence[int]) -> None:
-        self._send(pickle.dumps(value, protocol=5), to)
-
-    def _send(self, message: bytes, to: Sequence[int]) -> None:
-        for peer in to:
-            self._loop.call_soon_threadsafe(self._outboxes[peer].put_nowait, message)
-
-    def close(self, error: BaseException | None) -> None:
-        """The peers raise `error` too, so the caller sees the cause whoever reports first."""
-        peers = list(self._outboxes)
-        if error:
-            with suppress(Exception):
-                self.post(error, peers)
-        self._send(_GOODBYE, peers)
-        self.closed, self.error = True, None
-        self._inboxes, self._outboxes = {}, {}
-
-
-def _gone(who: str) -> WorkerLostError:
-    return WorkerLostError(f"{who} has gone in the middle of a loop; run the operation again")
-
-
-class PostOffice:
-    """A worker's mailboxes. Mail may arrive before its task has started."""
+class ControlChannel:
+    """A worker's connections, and a mailbox for each run. It is made on the worker's event loop."""
 
     def __init__(self, worker: Worker) -> None:
+        self._worker, self._loop = worker, asyncio.get_running_loop()
         self._boxes: dict[str, Mailbox] = {}
+        self._peers: dict[str, set[str]] = {}
+        """For each remembered run, the workers that it is known to depend on."""
+        self._links: dict[str, tuple[asyncio.Queue[Any], asyncio.Task[None]]] = {}
         worker.handlers[_HANDLER] = self._receive
 
-    def box(self, job: str) -> Mailbox:
-        for old in list(self._boxes)[:-_REMEMBERED]:
-            self._boxes.pop(old, None)
-        return self._boxes.setdefault(job, Mailbox())
+    def open(self, job: str, addresses: Sequence[str], rank: int) -> tuple[Mailbox, Post]:
+        """The mailbox of this worker's rank in a run, and its way of sending."""
+        box = self._box(job)
+        if box.opened:  # Dask is recomputing a lost result, and the peers will not take part.
+            raise WorkerLostError("part of this result was lost; run the operation again")
+        box.opened = True
+        if peers := set(addresses) - {addresses[rank]}:
+            self._loop.call_soon_threadsafe(self._watch, job, peers)
 
-    async def _receive(self, comm: Any, job: str, sender: int) -> Status:
-        box = self.box(job)
+        def post(peer: int, topic: Topic, message: Any) -> None:
+            if topic == "error":
+                message = pickle.dumps(message)
+            body = message if isinstance(message, bytes) else to_serialize(message)
+            letter = {"to": (job, rank, topic), "body": body}
+            self._loop.call_soon_threadsafe(self._enqueue, addresses[peer], letter)
+
+        return box, post
+
+    def close(self) -> None:
+        for _, carrier in list(self._links.values()):
+            carrier.cancel()
+
+    def _box(self, job: str) -> Mailbox:
+        return self._boxes.get(job) or self._boxes.setdefault(job, Mailbox())
+
+    def _watch(self, job: str, peers: set[str]) -> None:
+        self._depends_on(job, peers)
+        for address in peers:
+            self._link(address)
+
+    def _depends_on(self, job: str, peers: set[str]) -> None:
+        self._peers.setdefault(job, set()).update(peers)
+        if len(self._boxes) > 2 * _REMEMBERED:
+            for old in list(self._boxes)[:-_REMEMBERED]:
+                del self._boxes[old]
+                self._peers.pop(old, None)
+
+    def _enqueue(self, address: str, letter: dict[str, Any]) -> None:
+        self._link(address).put_nowait(letter)
+
+    def _link(self, address: str) -> asyncio.Queue[Any]:
+        if address not in self._links:
+            outbox = asyncio.Queue[Any]()
+            self._links[address] = outbox, asyncio.create_task(self._carry(address, outbox))
+        return self._links[address][0]
+
+    async def _carry(self, address: str, outbox: asyncio.Queue[Any]) -> None:
+        async def write_all() -> None:
+            await comm.write({"op": _HANDLER, "reply": False, "origin": self._worker.address})
+            while True:
+                await comm.write(await outbox.get())
+
         try:
-            while message := await comm.read():
-                value = pickle.loads(message)
-                if isinstance(value, BaseException):
-                    box.fail(value)
-                elif not box.closed:
-                    box.inbox(sender).put(value)
-        except Exception:
-            box.fail(_gone(f"the worker of rank {sender}"))
+            with suppress(Exception):
+                comm = await connect(address, **self._worker.connection_args)
+                try:
+                    # The peer never answers, so the read ends only when the connection closes.
+                    async with asyncio.TaskGroup() as both:
+                        both.create_task(write_all())
+                        both.create_task(comm.read())
+                finally:
+                    comm.abort()
+        finally:
+            del self._links[address]
+            self._lose(address)
+
+    async def _receive(self, comm: Any, origin: str) -> Status:
+        try:
+            with suppress(Exception):
+                while True:
+                    self._deliver(origin, await comm.read())
         finally:
             comm.abort()
+            self._lose(origin)
         return Status.dont_reply
+
+    def _deliver(self, origin: str, letter: dict[str, Any]) -> None:
+        (job, sender, topic), body = letter["to"], letter["body"]
+        self._box(job).deliver(sender, topic, pickle.loads(body) if topic == "error" else body)
+        self._depends_on(job, {origin})
+
+    def _lose(self, address: str) -> None:
+        message = f"worker {address} has gone in the middle of a run; run the operation again"
+        for job, peers in self._peers.items():
+            if address in peers:
+                self._box(job).fail(WorkerLostError(message))

@@ -1,118 +1,169 @@
-"""Ranks on GPU workers, whose arrays go by NCCL while the mail watches over them."""
+"""Collectives by NCCL, on one stream and in one order, while a second thread watches over them."""
 
 from __future__ import annotations
 
-import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import psutil
-from distributed.comm import get_address_host
+import numpy as np
 
-from multigpu.backend.protocol import Array
-from multigpu.backend.select import cuda_backend
-from multigpu.errors import WorkerLostError
-from multigpu.runtime.comm.communicator import POLL_SECONDS, MailGroup
+from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.select import to_host
+from multigpu.errors import WorkerLostError, is_agreed
+from multigpu.runtime.comm.communicator import Members
+from multigpu.runtime.comm.mailbox import POLL_SECONDS
+from multigpu.runtime.comm.messages import MessageTransport
+from multigpu.runtime.data import payload
+from multigpu.runtime.monitoring.progress import Progress
 
 if TYPE_CHECKING:
-    from multigpu.backend.cuda.nccl import Communicator
+    from multigpu.backend.cuda.nccl import Connection
 
-_MAIL_SECONDS = 0.2
-_kept: list[Communicator] = []
-"""The latest, which takes seconds to make."""
-
-
-def configure(address: str, *, shares_gpu: bool) -> None:
-    """NCCL reads its environment once, at its first use. What the user has set stays."""
-    host = get_address_host(address)
-    for interface, entries in psutil.net_if_addrs().items():
-        if any(entry.address == host for entry in entries):
-            # Left alone, it would listen on the network while Dask keeps to loopback.
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # a further port
-    if shares_gpu:  # it refuses two ranks on one GPU, unless they seem to be on different hosts
-        os.environ.setdefault("NCCL_HOSTID", address)
+_KEPT = 6
+_kept: dict[tuple[str, ...], Connection] = {}
+"""The latest connections, by their workers' addresses. Each takes seconds to make."""
+_EXPLANATION_SECONDS = 0.2
 
 
 def disconnect() -> None:
-    while _kept:
-        _kept.pop().abort()
+    _abort([_kept.pop(addresses) for addresses in list(_kept)])
 
 
-class NcclGroup(MailGroup):
+def _abort(connections: Iterable[Connection]) -> None:
+    """All at once: one's abort waits for its kernels, which may be queued behind another's."""
+    threads = [threading.Thread(target=each.abort, daemon=True) for each in connections]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+class NcclTransport:
+    """The handshakes by which the ranks connect go by `messages`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        addresses: Sequence[str],
+        rank: int,
+        messages: MessageTransport,
+        progress: Progress,
+    ) -> None:
+        self._backend, self._addresses, self._rank = backend, addresses, rank
+        self._messages, self._progress = messages, progress
+        self._world = tuple(range(len(addresses)))
+        self._connections: dict[Members, Connection] = {}
+        self._failures: list[Exception] = []
+
     @contextmanager
-    def joined(self) -> Iterator[None]:
-        self._nccl, self._failure = self._connect(), list[Exception]()
+    def joined(self, tell_peers: Callable[[BaseException], None]) -> Iterator[None]:
+        """Any error that the ranks have not agreed on ends the kernels that wait for a peer."""
         over = threading.Event()
-        sentinel = threading.Thread(target=self._watch, args=(over,), daemon=True)
-        sentinel.start()
+        watcher = threading.Thread(target=self._watch, args=(over,), daemon=True)
+        watcher.start()
         try:
+            self.connect([self._world])
             yield
-            cuda_backend().xp.cuda.get_current_stream().synchronize()
-            if self._failure:  # then kernels were cut short, and the result means nothing
-                raise self._failure[0]
+            self._backend.synchronize()
+            self._raise_if_aborted()
         except BaseException as error:
+            if is_agreed(error) and not self._failures:
+                raise
             cause = self._cause(error)
-            self._box.close(cause)  # before the peers see the connection break
-            self._nccl.abort()
+            tell_peers(cause)  # They should hear this before they see the connections break.
+            _abort(list(self._connections.values()))
             raise cause from None
         finally:
             over.set()
-            sentinel.join()
+            watcher.join()
+            self._failures.clear()
 
     def _cause(self, error: BaseException) -> BaseException:
         """A peer's own error, if there is one, explains whatever NCCL has noticed."""
-        error = next(iter(self._failure), error)
-        if isinstance(error, WorkerLostError) and not self._box.error:
-            time.sleep(_MAIL_SECONDS)
-        return self._box.error or error
-
-    def _connect(self) -> Communicator:
-        from multigpu.backend.cuda import nccl
-
-        usable = _kept and not _kept[0].aborted and _kept[0].place == (self.rank, self.size)
-        names = self.gather(_kept[0].name if usable else None)
-        if names[0] and names.count(names[0]) == self.size:
-            return _kept[0]
-        disconnect()
-        name = self.gather(None if self.rank else nccl.unique_id())[0]
-        made, device = Future["Communicator"](), cuda_backend().device
-
-        def make() -> None:
+        error = next(iter(self._failures), error)
+        if isinstance(error, WorkerLostError):
+            time.sleep(_EXPLANATION_SECONDS)
             try:
-                made.set_result(nccl.Communicator(device, name, self.rank, self.size))
-            except Exception as error:
-                made.set_exception(error)
-
-        # Nothing can interrupt it if a peer dies now, so it gets a thread that can be left behind.
-        threading.Thread(target=make, daemon=True).start()
-        try:
-            while not wait([made], POLL_SECONDS).done:
-                self.check()
-        except BaseException:
-            made.add_done_callback(lambda late: None if late.exception() else late.result().abort())
-            raise
-        _kept.append(made.result())
-        return _kept[0]
+                self._progress.check()
+            except Exception as explanation:
+                return explanation
+        return error
 
     def _watch(self, over: threading.Event) -> None:
         """The task's own thread may be stuck behind a kernel that waits for a dead peer."""
         try:
             while not over.wait(POLL_SECONDS):
-                self.check()
-                self._nccl.check()
+                self._progress.check()
+                for connection in list(self._connections.values()):
+                    connection.is_busy()
         except Exception as error:
-            self._failure.append(error)
-            self._nccl.abort()
+            self._failures.append(error)
+            _abort(list(self._connections.values()))
 
-    def reduce(self, x: Array, *, largest: bool = False) -> Array:
-        self._nccl.reduce(x, largest=largest)
-        return x
+    def _raise_if_aborted(self) -> None:
+        """Kernels that were cut short have left meaningless data."""
+        if self._failures:
+            raise self._failures[0]
 
-    def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
-        if sends or receives:
-            self._nccl.exchange(sends, receives)
+    def connect(self, groups: Sequence[Members]) -> None:
+        from multigpu.backend.cuda import nccl
+
+        keys = [tuple(self._addresses[rank] for rank in members) for members in groups]
+        found = [_kept.pop(key, None) for key in keys]
+        _kept.update({key: each for key, each in zip(keys, found, strict=True) if each})
+        own = [None if not each or each.aborted else each.name for each in found]
+        names = self._messages.allgather_objects(self._world, own)
+        for i, (members, key) in enumerate(zip(groups, keys, strict=True)):
+            if not (own[i] and all(names[rank][i] == own[i] for rank in members)):
+                _abort([_kept.pop(key)] if key in _kept else [])
+                place = members.index(self._rank)
+                offer = None if place else nccl.unique_id()
+                name = self._messages.allgather_objects(members, offer)[0]
+                _kept[key] = nccl.Connection(name, place, len(members))
+            self._connections[members] = _kept[key]
+            self._raise_if_aborted()  # The watcher may have left before this one was added.
+            _kept[key].settle()
+        _abort([_kept.pop(key) for key in list(_kept)[:-_KEPT]])
+
+    @contextmanager
+    def _queued(self, members: Members, received: int) -> Iterator[Connection]:
+        with self._backend.stream("communication") as end:
+            yield self._connections[members]
+        self._backend.wait_for(end)
+        payload.received["nccl"] += received
+
+    @contextmanager
+    def _on_device(self, x: Array) -> Iterator[Array]:
+        """A host array is copied there, and back once the collective has finished."""
+        staged = self._backend.asarray(x)
+        yield staged
+        if isinstance(x, np.ndarray):
+            x[...] = to_host(staged)
+            self._raise_if_aborted()
+            self._progress.advance()
+
+    def broadcast(self, members: Members, x: Array, root: int) -> None:
+        received = x.nbytes * (members[root] != self._rank)
+        with self._on_device(x) as staged, self._queued(members, received) as connection:
+            connection.broadcast(staged, root)
+
+    def allreduce(self, members: Members, x: Array, largest: bool) -> None:
+        with self._on_device(x) as staged, self._queued(members, x.nbytes) as connection:
+            connection.allreduce(staged, largest=largest)
+
+    def allgather(self, members: Members, x: Array, out: Array) -> None:
+        own, received = self._backend.asarray(x), out.nbytes - x.nbytes
+        with self._on_device(out) as staged, self._queued(members, received) as connection:
+            connection.allgather(own, staged)
+
+    def exchange(
+        self, members: Members, sends: Mapping[int, Array], receives: Mapping[int, Array]
+    ) -> None:
+        if any(isinstance(x, np.ndarray) for x in (*sends.values(), *receives.values())):
+            self._messages.exchange(members, sends, receives)
+            return
+        with self._queued(members, sum(x.nbytes for x in receives.values())) as connection:
+            connection.exchange(sends, receives)

@@ -27,22 +27,15 @@ ipc_hosts: set[str] = set()
 """The hosts on which every worker has read this process's probe. Kept by `links`."""
 
 received: Counter[str] = Counter()
-"""Bytes that this process has received in parcels, by route: "ipc", "ucx" or "host"."""
+"""Bytes that this process has received from its peers, by route: "ipc", "ucx", "host" or "nccl"."""
 
 Frames = list[Any]
 Header = dict[str, Any]
 
 
 class DevicePayload:
-    shrinks = False
-    """Whether the tasks that read it take its arrays away."""
-
     def arrays(self) -> Iterable[Array]:
         raise NotImplementedError
-
-    def outgoing(self) -> DevicePayload:
-        """What another worker needs of it."""
-        return self
 
     def is_on_gpu(self) -> bool:
         return any(gpu_of(array) is not None for array in self.arrays())
@@ -108,8 +101,7 @@ def _serialize(payload: DevicePayload, context: Header | None = None) -> tuple[H
     recipient = (context or {}).get("recipient", {}).get("address")  # none when spilling
     by_ipc = recipient is not None and get_address_host(recipient) in ipc_hosts
     on_device: list[Array] = []
-    # Pickling waits for the parcel's marks, so its arrays are read only afterwards.
-    frames = _dumps(payload.outgoing() if recipient else payload, on_device)
+    frames = _dumps(payload, on_device)
     ipc = cuda_backend().ipc if by_ipc else None
     stand_ins = [(ipc and ipc.issue(array)) or to_host(array) for array in on_device]
     return {"split": len(frames), "sent": bool(recipient)}, frames + _dumps(stand_ins, [])
@@ -147,7 +139,7 @@ def _serialize_for_ucx(payload: DevicePayload) -> tuple[Header, Frames]:
     if not payload.is_on_gpu():
         raise NotImplementedError("so Dask tries its next serializer")
     on_device: list[Array] = []
-    frames = _dumps(payload.outgoing(), on_device)
+    frames = _dumps(payload, on_device)
     packed = [cuda_dumps(_compact(array, cuda_backend().xp)) for array in on_device]
     return {"arrays": [header for header, _ in packed]}, [frame for _, (frame,) in packed] + frames
 

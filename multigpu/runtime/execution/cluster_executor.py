@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +18,7 @@ from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.execution.graph import GraphPlan
 from multigpu.runtime.execution.immediate import dask_array
 from multigpu.runtime.execution.plan import Chunks, Handle, Plan, Result
+from multigpu.runtime.execution.retry import run_operation
 from multigpu.runtime.monitoring.results import held_by_workers, with_display
 
 
@@ -44,13 +44,7 @@ class ClusterExecutor:
     def run_graph(
         self, operation: str, build: Callable[[GraphPlan], Result], flops: float = 0
     ) -> Result:
-        with self.team.operation(operation, flops) as whole:
-            try:
-                return self.team.again_after_losses(lambda: self._attempt(operation, build), whole)
-            except BaseException as error:
-                # A notebook keeps its last traceback, which would keep the steps' matrices.
-                traceback.clear_frames(error.__traceback__)
-                raise
+        return run_operation(self.team, operation, flops, lambda: self._attempt(operation, build))
 
     def _attempt(self, operation: str, build: Callable[[GraphPlan], Result]) -> Result:
         plan, failed = GraphPlan(self.team, operation), True

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import dask
 from dask import delayed, is_dask_collection
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.sizeof import sizeof
@@ -20,8 +21,8 @@ from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster.plugin import ask, run_task
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import is_dask
-from multigpu.runtime.execution import ranks
 from multigpu.runtime.execution.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
+from multigpu.runtime.execution.ranks import Rank, loop
 from multigpu.runtime.execution.supervisor import (
     ANNOTATION,
     FIXED,
@@ -29,10 +30,9 @@ from multigpu.runtime.execution.supervisor import (
     acquire_gang_lock,
     release_gang_lock,
 )
-from multigpu.runtime.layout import Layout
-from multigpu.runtime.monitoring.activity import Drawing, Operation, current
+from multigpu.runtime.monitoring.activity import Operation, current
 from multigpu.runtime.monitoring.formatting import device_of
-from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work, task_name
 
 _ATTEMPTS = 3
 _LOOP_PRIORITY = 10**9
@@ -104,11 +104,9 @@ class GraphPlan:
         deadline = time.monotonic() + 1  # what the caller has just dropped is still being freed
         roomy = max(needs.values(), default=0) <= self.capacity
         while asked:
-            for worker, memory_budget in self._team.run(ask, "memory_budget", on=asked).items():
-                if not (
-                    refusal := memory_budget.refusal(needs[worker], at_once, f"worker {worker}")
-                ):
-                    roomy &= needs[worker] <= memory_budget.free
+            for worker, budget in self._team.run(ask, "memory_budget", on=asked).items():
+                if not (refusal := budget.refusal(needs[worker], at_once, f"worker {worker}")):
+                    roomy &= needs[worker] <= budget.free
                     asked.remove(worker)
                 elif time.monotonic() > deadline:
                     raise refusal
@@ -120,20 +118,23 @@ class GraphPlan:
         function: Callable[..., Any],
         *args: object,
         on: str,
-        work: Work = NO_WORK,
+        work: Work | None = NO_WORK,
         priority: int = 0,
         movable: bool = False,
     ) -> Handle:
-        key = f"{self._operation}-{function.__name__.strip('_')}-{self._token}", next(self._serial)
+        key = f"{self._operation}-{task_name(function)}-{self._token}", next(self._serial)
         self._tasks[key] = Task(key, run_task, self._label, work, function, *map(_node, args))
-        self._whole.planned += work.flops
+        self._whole.planned += work.flops if work else 0
         self._notes["workers"][key] = [on]
         self._notes["priority"][key] = priority
         self._notes[ANNOTATION][key] = MOVABLE if movable else FIXED
         return TaskRef(key)
 
     def loop(
-        self, function: Callable[..., Any], args: Mapping[str, Sequence[object]]
+        self,
+        function: Callable[..., Any],
+        args: Mapping[str, Sequence[object]],
+        work: Work | None = NO_WORK,
     ) -> list[Handle]:
         job, watchdog = uuid.uuid4().hex, self._team.watchdog
         if len(args) > 1:
@@ -143,14 +144,16 @@ class GraphPlan:
                 lambda: self._client.run_on_scheduler(acquire_gang_lock, job, self._client.id)
             )
         devices = {address: device_of(worker) for address, worker in self._team.known.items()}
-        counts = Counter(devices.values())
-        crowded = {host for (host, _), count in counts.items() if count > 1}
+        crowded = {host for (host, _), count in Counter(devices.values()).items() if count > 1}
+        apart = len({devices.get(worker) for worker in args}) == len(args)
+        by_nccl = self.backend_name == "cuda" and len(args) > 1
+        by_nccl &= apart or bool(dask.config.get("multigpu.nccl", False))
         handles = []
-        for rank, (worker, own) in enumerate(args.items()):
+        for number, (worker, own) in enumerate(args.items()):
             shares = worker in devices and devices[worker][0] in crowded
-            seat = ranks.Seat(self._label, job, tuple(args), rank, watchdog.patience, shares)
+            rank = Rank(self._label, job, tuple(args), number, watchdog.patience, by_nccl, shares)
             handles.append(
-                self.call(ranks.loop, seat, function, *own, on=worker, priority=_LOOP_PRIORITY)
+                self.call(loop, rank, function, *own, on=worker, work=work, priority=_LOOP_PRIORITY)
             )
         return handles
 
@@ -158,9 +161,6 @@ class GraphPlan:
         if job := self._lock_holder:
             self._team.watchdog.tell_scheduler(release_gang_lock, job)
             self._lock_holder = ""
-
-    def draw(self, layout: Layout, *, lower: bool) -> None:
-        self._whole.drawing = Drawing(self._token, layout, lower)
 
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         return Task(None, function, *map(_node, args))

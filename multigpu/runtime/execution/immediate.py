@@ -14,7 +14,7 @@ from dask.sizeof import sizeof
 
 from multigpu.backend.protocol import Array, Backend, BackendName, DType
 from multigpu.errors import OutOfMemoryError
-from multigpu.runtime.comm.communicator import Group
+from multigpu.runtime.comm.communicator import Communicator
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.execution.plan import (
     CHECKED_BYTES,
@@ -26,8 +26,8 @@ from multigpu.runtime.execution.plan import (
     Source,
     grid,
 )
-from multigpu.runtime.layout import Layout
-from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Recorder, Work
+from multigpu.runtime.monitoring.progress import Progress
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Recorder, Work, task_name
 
 HERE = "this process"
 
@@ -45,11 +45,11 @@ def recorded(
 ) -> Any:
     started, token = time.time(), local_recorder.set(None)  # a task's own plans are part of it
     try:
-        with backend.task(timed=True) as timer:
+        with backend.task(), backend.timer() as timer:
             result = function(backend, *args)
     finally:
         local_recorder.reset(token)
-    recorder.add(Label(operation), function.__name__.strip("_"), started, work, timer)
+    recorder.add(Label(operation), task_name(function), started, work, timer)
     return result
 
 
@@ -93,21 +93,24 @@ class ImmediatePlan:
         function: Callable[..., Any],
         *args: object,
         on: str,
-        work: Work = NO_WORK,
+        work: Work | None = NO_WORK,
         priority: int = 0,
         movable: bool = False,
     ) -> Handle:
-        if (recorder := local_recorder.get()) is not None:
+        if work and (recorder := local_recorder.get()) is not None:
             return recorded(recorder, self.backend, self._operation, work, function, args)
         return function(self.backend, *args)
 
     def loop(
-        self, function: Callable[..., Any], args: Mapping[str, Sequence[object]]
+        self,
+        function: Callable[..., Any],
+        args: Mapping[str, Sequence[object]],
+        work: Work | None = NO_WORK,
     ) -> list[Handle]:
-        return [self.call(function, Group(), *args[HERE], on=HERE)]
-
-    def draw(self, layout: Layout, *, lower: bool) -> None:
-        """Nobody watches this process."""
+        progress = Progress(None if work else local_recorder.get(), Label(self._operation), [HERE])
+        return [
+            self.call(function, Communicator(progress=progress), *args[HERE], on=HERE, work=work)
+        ]
 
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         return function(*args)

@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from multigpu.backend.protocol import Array, BackendName
-from multigpu.runtime.layout import Layout
 from multigpu.runtime.monitoring.telemetry import NO_WORK, Work
 
 Handle: TypeAlias = Any
@@ -71,22 +70,26 @@ class Plan(Protocol):
         function: Callable[..., Any],
         *args: object,
         on: str,
-        work: Work = NO_WORK,
+        work: Work | None = NO_WORK,
         priority: int = 0,
         movable: bool = False,
     ) -> Handle:
-        """``function(backend, *args)`` as one task. Only a pure function may be `movable`."""
+        """``function(backend, *args)`` as one task. Only a pure function may be `movable`.
 
-    def loop(
-        self, function: Callable[..., Any], args: Mapping[str, Sequence[object]]
-    ) -> list[Handle]:
-        """``function(backend, group, *args[worker])`` on all of those workers at the same time.
-
-        It runs at the next `finish`. Earlier calls run first, for they could not pass it.
+        Without `work` the task is left out of traces.
         """
 
-    def draw(self, layout: Layout, *, lower: bool) -> None:
-        """Tell onlookers that this plan factors such a matrix."""
+    def loop(
+        self,
+        function: Callable[..., Any],
+        args: Mapping[str, Sequence[object]],
+        work: Work | None = NO_WORK,
+    ) -> list[Handle]:
+        """``function(backend, communicator, *args[worker])`` on all those workers at once.
+
+        It runs at the next `finish`. Earlier calls finish before it starts, since a worker that is
+        inside it runs nothing else.
+        """
 
     def inline(self, function: Callable[..., Any], *args: object) -> Handle:
         """``function(*args)``, evaluated inside the task that takes it."""

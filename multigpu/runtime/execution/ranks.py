@@ -1,54 +1,78 @@
-"""The one long task that each worker runs for a loop."""
+"""The one long task that each worker runs when all of them work together."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from distributed import get_worker
 from distributed.core import Status
 
 from multigpu.backend.protocol import Backend
+from multigpu.errors import WorkerLostError, is_agreed
 from multigpu.runtime.cluster.plugin import plugin_of
-from multigpu.runtime.comm import nccl as nccl_group
-from multigpu.runtime.comm.communicator import MailGroup
+from multigpu.runtime.comm import nccl_environment
+from multigpu.runtime.comm.communicator import Communicator, Transport
+from multigpu.runtime.comm.messages import MessageTransport
+from multigpu.runtime.comm.nccl import NcclTransport
+from multigpu.runtime.monitoring.progress import Progress
 from multigpu.runtime.monitoring.telemetry import Label
 
 
-class Seat(NamedTuple):
+class Rank(NamedTuple):
+    """A worker's place in a run."""
+
     label: Label
     job: str
     addresses: tuple[str, ...]
-    rank: int
+    number: int
     patience: float
+    by_nccl: bool
     shares_gpu: bool
 
 
-def loop(backend: Backend, seat: Seat, function: Callable[..., Any], *args: object) -> Any:
-    """``function(backend, group, *args)``, which stops when a peer fails or nobody wants it."""
-    worker = get_worker()
-    plugin, key, size = plugin_of(worker), worker.get_current_task(), len(seat.addresses)
+def loop(backend: Backend, rank: Rank, function: Callable[..., Any], *args: object) -> Any:
+    """Call ``function(backend, communicator, *args)``, until a peer fails or nobody wants it."""
+    worker, members = get_worker(), tuple(range(len(rank.addresses)))
+    plugin, key = plugin_of(worker), worker.get_current_task()
+    box, post = plugin.channel.open(rank.job, rank.addresses, rank.number)
 
-    def is_wanted() -> bool:
+    def must_stop() -> BaseException | None:
         state = getattr(worker.state.tasks.get(key), "state", None)
-        return state == "executing" and worker.status in (Status.running, Status.paused)
+        wanted = state == "executing" and worker.status in (Status.running, Status.paused)
+        if box.error or wanted:
+            return box.error
+        return WorkerLostError("the run was called off; run the operation again")
 
-    kind = MailGroup
-    if backend.name == "cuda" and size > 1:
-        nccl_group.configure(worker.address, shares_gpu=seat.shares_gpu)
-        kind = nccl_group.NcclGroup
-    box = plugin.post_office.box(seat.job)
-    show = partial(plugin.recorder.report, seat.label)
-    group = kind(box, seat.rank, size, seat.patience, is_wanted, show)
-    box.open(worker, seat.job, seat.addresses, seat.rank)
+    def tell_peers(error: BaseException) -> None:
+        """They raise it too, so that the caller sees the cause whichever rank reports first."""
+        for peer in members:
+            if peer != rank.number and not (box.closed or is_agreed(error)):
+                with suppress(Exception):  # It may not pickle, and the client then stops them.
+                    post(peer, "error", error)
+        box.close()
+
+    patience = rank.patience if len(members) > 1 else float("inf")
+    progress = Progress(plugin.recorder, rank.label, rank.addresses, must_stop, patience)
+    transport: Transport
+    transport = messages = MessageTransport(backend, rank.number, box, post, progress)
     try:
-        # On a stream of its own, so that the worker's transfers never queue behind a peer.
-        with backend.lane(None, after=(), uses=args) as end, group.joined():
-            result = function(backend, group, *args)
-        end.wait()
+        with ExitStack() as stack:
+            if len(members) > 1:
+                # On a stream of its own, the worker's other transfers never queue behind a peer.
+                stack.enter_context(backend.stream("main"))
+            if rank.by_nccl:
+                nccl_environment.configure(worker.address, shares_gpu=rank.shares_gpu)
+                transport = NcclTransport(backend, rank.addresses, rank.number, messages, progress)
+                stack.enter_context(transport.joined(tell_peers))
+            result = function(
+                backend, Communicator(transport, members, rank.number, progress), *args
+            )
+        backend.synchronize()
+        return result
     except BaseException as error:
-        box.close(error)
+        tell_peers(error)
         raise
-    box.close(None)
-    return result
+    finally:
+        box.close()

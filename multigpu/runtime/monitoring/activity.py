@@ -10,20 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from multigpu.errors import CancelledError
-from multigpu.runtime.layout import Layout
 
 _REMEMBERED = 50
-
-
-class Drawing(NamedTuple):
-    """The factorization that a plan carries out."""
-
-    plan: str
-    layout: Layout
-    lower: bool
 
 
 @dataclass(eq=False)
@@ -37,7 +28,6 @@ class Operation:
     ended: float | None = None
     state: Literal["running", "done", "failed", "cancelled"] = "running"
     error: str = ""
-    drawing: Drawing | None = None
     stop: threading.Event = field(default_factory=threading.Event)
 
     @property

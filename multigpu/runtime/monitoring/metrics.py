@@ -57,7 +57,7 @@ def metrics_of(
         "limit": min(used + free, spill_limit(worker) or used + free),
         "spilled": _spilled(worker),
         "flops": flops,
-        "received": transfers.bytes,
+        "received": transfers.bytes + recorder.received,
         "jobs": jobs,
         "reports": recorder.reports,
     }

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from multigpu.backend.protocol import DType, Timer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 HISTORY = 10_000
 """Tasks that a worker remembers. Its totals count every task."""
@@ -53,6 +56,39 @@ class Curve(NamedTuple):
     target: float
 
 
+class Drawing(NamedTuple):
+    """How far a factorization has come, and who holds which part of its matrix."""
+
+    shape: tuple[int, int]
+    edges: Sequence[int]
+    """Of the block columns."""
+    block: int
+    """The height of the block rows."""
+    workers: Sequence[Sequence[str]]
+    """The address of the worker in each row and column of the grid."""
+    lower: bool
+    finished: int
+    """How many panels are final."""
+
+    @property
+    def panels(self) -> int:
+        return sum(edge < min(self.shape) for edge in self.edges)
+
+
+def named(name: str) -> Callable[[Function], Function]:
+    """State what traces and Dask's dashboard call a task. These names are public."""
+
+    def decorate(function: Function) -> Function:
+        vars(function)["task_name"] = name
+        return function
+
+    return decorate
+
+
+def task_name(function: Callable[..., Any]) -> str:
+    return vars(function).get("task_name") or function.__name__.strip("_")
+
+
 class Recorder:
     """One worker's log. A task enters it once its device has finished, which may be after Dask."""
 
@@ -62,10 +98,20 @@ class Recorder:
         self._tasks: deque[dict[str, Any]] = deque(maxlen=HISTORY)
         self._totals: dict[str, float] = {"tasks": 0, "flops": 0, "bytes": 0, "device_seconds": 0}
         self._jobs: dict[str, dict[str, Any]] = {}
-        self.reports = 0
+        self.reports = self.received = 0
 
-    def add(self, label: Label, task: str, started: float, work: Work, timer: Timer) -> None:
+    def add(
+        self,
+        label: Label,
+        task: str,
+        started: float,
+        work: Work,
+        timer: Timer,
+        received: Mapping[str, int] | None = None,
+    ) -> None:
+        """`received` holds the bytes that the task took in from each other worker."""
         record = {"operation": label.operation, "task": task, "started": started, **work._asdict()}
+        record["received"] = dict(received or {})
         with self._lock:
             self._queued.append((label, record, timer))
 
@@ -93,8 +139,12 @@ class Recorder:
             if curve:
                 job["curve"] = tuple(curve)
 
+    def draw(self, label: Label, drawing: Drawing) -> None:
+        with self._lock:
+            self._job(label)["drawing"] = tuple(drawing)
+
     def _job(self, label: Label) -> dict[str, Any]:
-        job = self._jobs.pop(label.job, None) or {"flops": 0.0, "plan": "", "panels": 0}
+        job = self._jobs.pop(label.job, None) or {"flops": 0.0}
         self._jobs[label.job] = job
         if len(self._jobs) > JOBS:
             del self._jobs[next(iter(self._jobs))]
@@ -105,9 +155,6 @@ class Recorder:
         job["flops"] += record["flops"]
         if not label.plan:
             job["lazy"], job["total"] = label.operation, label.total
-        elif record["task"] == "keep" and record["step"] is not None:
-            before = job["panels"] if job["plan"] == label.plan else 0
-            job["plan"], job["panels"] = label.plan, max(before, record["step"] + 1)
 
     def progress(self) -> tuple[float, dict[str, dict[str, Any]]]:
         """All flops so far, and the latest jobs' own."""

@@ -103,3 +103,42 @@ extern "C" __global__ void rotate_rows(Scalar* a, Index leading, Index rows, Ind
     upper = x * cosine + y * sine, lower = y * cosine - x * sine;
   }
 }
+
+// Moves the listed rows of a column-major matrix to or from a row-major one, a tile to each block.
+// Neighbouring threads take neighbouring rows of the first, and neighbouring columns of the second.
+template <bool TAKE>
+__device__ void move_rows(Scalar* matrix, Index leading, const Index* __restrict__ rows,
+                          Scalar* dense, Index count, Index columns) {
+  __shared__ Scalar tile[TILE][TILE + 1];
+  const unsigned down = (count + TILE - 1) / TILE;
+  const Index top = Index(blockIdx.x % down) * TILE, left = Index(blockIdx.x / down) * TILE;
+  const Index row = top + threadIdx.x < count ? rows[top + threadIdx.x] : -1;
+  const auto pass = [&](bool of_matrix, bool load) {
+    UNROLLED(k, PER_WARP) {
+      const int slow = threadIdx.y + k * WARPS;
+      const int r = of_matrix ? threadIdx.x : slow, c = of_matrix ? slow : threadIdx.x;
+      if (top + r >= count || left + c >= columns) continue;
+      Scalar& entry =
+          of_matrix ? matrix[row + (left + c) * leading] : dense[(top + r) * columns + left + c];
+      if (load)
+        tile[c][r] = entry;
+      else
+        entry = tile[c][r];
+    }
+  };
+  pass(TAKE, true);
+  __syncthreads();
+  pass(!TAKE, false);
+}
+
+extern "C" __global__ void __launch_bounds__(TILE* WARPS)
+    take_rows(Scalar* matrix, Index leading, const Index* rows, Scalar* dense, Index count,
+              Index columns) {
+  move_rows<true>(matrix, leading, rows, dense, count, columns);
+}
+
+extern "C" __global__ void __launch_bounds__(TILE* WARPS)
+    put_rows(Scalar* matrix, Index leading, const Index* rows, Scalar* dense, Index count,
+             Index columns) {
+  move_rows<false>(matrix, leading, rows, dense, count, columns);
+}
