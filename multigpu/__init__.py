@@ -5,18 +5,19 @@ The names in `__all__` are the whole public interface; all subpackages but `spar
 
 from multigpu import sparse
 from multigpu.batched.banded import solve_pentadiagonal, solve_tridiagonal
-from multigpu.batched.expm import expm, expm_frechet
-from multigpu.dense.cholesky import Cholesky, cholesky
-from multigpu.dense.eigh import eigh, eigvalsh
-from multigpu.dense.inverse import inv, slogdet
-from multigpu.dense.ldl import LDL
-from multigpu.dense.lstsq import lstsq
-from multigpu.dense.lu import LU, lu
-from multigpu.dense.matmul import matmul
-from multigpu.dense.qr import QR, qr
-from multigpu.dense.reductions import bidiagonalize, tridiagonalize
-from multigpu.dense.solve import solve, solve_triangular
-from multigpu.dense.svd import svd, svdvals
+from multigpu.batched.expm import expm_frechet
+from multigpu.dense.blas.matmul import matmul
+from multigpu.dense.factorizations.cholesky import Cholesky, cholesky
+from multigpu.dense.factorizations.ldl import LDL
+from multigpu.dense.factorizations.lu import LU, lu
+from multigpu.dense.factorizations.qr import QR, qr
+from multigpu.dense.solvers.inverse import inv, slogdet
+from multigpu.dense.solvers.lstsq import lstsq
+from multigpu.dense.solvers.solve import solve, solve_triangular
+from multigpu.dense.spectral.eigh import eigh, eigvalsh
+from multigpu.dense.spectral.expm import expm
+from multigpu.dense.spectral.reductions import bidiagonalize, tridiagonalize
+from multigpu.dense.spectral.svd import svd, svdvals
 from multigpu.errors import (
     CancelledError,
     ConvergenceError,

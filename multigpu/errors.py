@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import numpy as np
 from scipy.linalg import LinAlgWarning
+
+Value = TypeVar("Value")
 
 
 class MultiGPUError(Exception):
@@ -117,3 +121,9 @@ def agreed(error: Exception) -> Exception:
 
 def is_agreed(error: BaseException) -> bool:
     return "_agreed" in vars(error)
+
+
+def unless_closed(value: Value | None) -> Value:
+    if value is None:
+        raise ValueError("this factor has been closed; factor the matrix again")
+    return value

@@ -7,64 +7,25 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.batched import large_expm
-from multigpu.dense.checks import check_block
-from multigpu.dense.setting import Setting
-from multigpu.runtime.data.operands import as_operand, common_dtype, is_dask
+from multigpu.runtime.data.operands import as_operand, common_dtype
 from multigpu.runtime.execution.lazy import map_batch
-from multigpu.runtime.monitoring.telemetry import flops_in
+from multigpu.runtime.monitoring.telemetry import flops_in, named
 
-_NOMINAL_PRODUCTS = 8
-"""For telemetry. The true number depends on each matrix's norm."""
+NOMINAL_PRODUCTS = 8
+"""Progress counts this many products. The true number depends on each matrix's norm."""
 _FRECHET_SLICE_BYTES = 2**27
 
 
-def _square_stack(x: Any, name: str) -> Array:
+def square_stack(x: Any, name: str) -> Array:
     x = as_operand(x, name)
     if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
         raise ValueError(f"{name} must have shape (..., n, n), not {x.shape}")
     return x
 
 
-def expm(a: Any, *, block: int | None = None) -> Array:
-    """The exponential of a matrix, or of each matrix of a stack.
-
-    Lazy on a Dask array. A matrix that holds NaN or infinity gives NaN, and affects no other.
-    One matrix that is too large for a worker's device is spread over all of them, and is computed
-    at once.
-
-    Parameters
-    ----------
-    a : (..., n, n)
-    block
-        The width of the block columns. Giving it spreads one matrix, however small it is.
-
-    Returns
-    -------
-    (..., n, n)
-
-    References
-    ----------
-    Al-Mohy and Higham, "A new scaling and squaring algorithm for the matrix exponential",
-    SIAM J. Matrix Anal. Appl. 31, 2009, for the choice of scaling.
-
-    Examples
-    --------
-    >>> import multigpu as mg
-    >>> mg.expm([[[0, 1], [0, 0]], [[0, 2], [0, 0]]])[1]
-    array([[1., 2.],
-           [0., 1.]])
-    """
-    a = _square_stack(a, "a")
-    dtype, block = common_dtype(a), check_block(block)
-    if a.ndim == 2 and a.size and (block or is_dask(a)):
-        on = Setting.of(a, block=block)
-        if block or a.size * dtype.itemsize * large_expm.WORKSPACE > on.executor.resources()[1]:
-            return on.run(
-                "expm",
-                lambda: large_expm.large_expm(on.over_all_workers(len(a)), a),
-                _NOMINAL_PRODUCTS * 2 * len(a) ** 3,
-            )
+def expm_of_each(a: Array) -> Array:
+    """Exponentiate each matrix on one device. That is lazy on a Dask array."""
+    dtype = common_dtype(a)
     return map_batch(
         "expm",
         _expm,
@@ -73,10 +34,11 @@ def expm(a: Any, *, block: int | None = None) -> Array:
         shape=a.shape,
         dtype=dtype,
         whole_axes=(a.ndim - 2, a.ndim - 1),
-        flops_per_entry=flops_in(dtype, _NOMINAL_PRODUCTS * 2 * a.shape[-1]),
+        flops_per_entry=flops_in(dtype, NOMINAL_PRODUCTS * 2 * a.shape[-1]),
     )
 
 
+@named("expm")
 def _expm(backend: Backend, origin: tuple[int, ...], dtype: DType, a: Array) -> Array:
     if not a.size:
         return backend.xp.empty(a.shape, dtype)
@@ -107,7 +69,7 @@ def expm_frechet(a: Any, e: Any) -> tuple[Array, Array]:
     array([[3., 1.],
            [6., 3.]])
     """
-    a, e = _square_stack(a, "a"), _square_stack(e, "e")
+    a, e = square_stack(a, "a"), square_stack(e, "e")
     n, dtype = a.shape[-1], common_dtype(a, e)
     try:
         batch = np.broadcast_shapes(a.shape[:-2], e.shape[:-2])
@@ -123,15 +85,16 @@ def expm_frechet(a: Any, e: Any) -> tuple[Array, Array]:
         shape=(*batch, 2 * n, n),
         dtype=dtype,
         whole_axes=(-2, -1),
-        flops_per_entry=flops_in(dtype, _NOMINAL_PRODUCTS * 8 * n),
+        flops_per_entry=flops_in(dtype, NOMINAL_PRODUCTS * 8 * n),
     )
     return both[..., :n, :], both[..., n:, :]
 
 
+@named("expm_frechet")
 def _expm_frechet(
     backend: Backend, origin: tuple[int, ...], dtype: DType, a: Array, e: Array
 ) -> Array:
-    """The two results, one above the other."""
+    """Return the two results, one above the other."""
     xp, n = backend.xp, a.shape[-1]
     a, e = xp.broadcast_arrays(backend.asarray(a), backend.asarray(e))
     out = xp.empty((*a.shape[:-2], 2 * n, n), dtype)

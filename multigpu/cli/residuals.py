@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.dense.combination import Term, combine
-from multigpu.dense.measures import measure, read
-from multigpu.dense.mixed import MIRRORS
-from multigpu.dense.product import product
-from multigpu.dense.setting import Setting
+from multigpu.dense.blas.combination import combine
+from multigpu.dense.blas.measures import (
+    measure,
+    read,
+)
+from multigpu.dense.blas.product import product
+from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.matrix.chunks import Chunked
+from multigpu.dense.matrix.grid import Grid
+from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.dense.run import Output
+from multigpu.dense.solvers.mixed import MIRRORS
 from multigpu.files.blocks import Notes
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.data.regions import Region
@@ -24,41 +33,54 @@ def check(error: float, n: int, dtype: DType, advice: str) -> float:
     return error
 
 
-def _as_solved(on: Setting, a: Array, assume_a: str) -> Array:
-    """The matrix that the factorization sees."""
+def _as_solved(grid: Grid, a: Tiled, assume_a: str) -> Tiled:
+    """Return the matrix that the factorization sees."""
     mirror = MIRRORS[assume_a]
-    return read(on, a, mirror).array if mirror else a
+    return read(grid, a, mirror).matrix if mirror else a
+
+
+def _cost(a: Array, assume_a: str, copies: int) -> Cost:
+    return Cost(a.shape, copies + (assume_a != "gen"), 0, "in place")
 
 
 def row_sums(a: Array, assume_a: str) -> Array:
-    on = Setting.of(a, block=None)
-    return product(on, _as_solved(on, a, assume_a), np.ones((len(a), 1), on.dtype))[:, 0]
+    function, cost = partial(_row_sums, assume_a), _cost(a, assume_a, 0)
+    context = Context.of(a, block=None)
+    return context.run("matmul", function, a, cost=cost, results=[Result((len(a),))]).arrays[0]
+
+
+def _row_sums(assume_a: str, grid: Grid, a: Tiled) -> Output:
+    ones = Chunked.replicated(np.ones(a.shape[0], grid.dtype))
+    return Output([product(grid, _as_solved(grid, a, assume_a), ones)])
 
 
 def of_dense(a: Array, assume_a: str, x: Array, b: Array) -> float:
-    """The worst over the columns."""
+    """Return the worst backward error over the columns."""
     if not x.size:
         return 0.0
-    on = Setting.of(a, block=None)._replace(dtype=np.result_type(common_dtype(x), np.float64))
-    x, b = (v[:, None] if v.ndim == 1 else v for v in (x, b))
-    of_x, of_b = (measure(on, combine(on, v.shape, Term(v))).largest for v in (x, b))
-    if not np.isfinite(of_x).all():
-        raise np.linalg.LinAlgError(f"the solution overflows {x.dtype}; scale A or B")
-    whole = _as_solved(on, a, assume_a)
-    transposed = whole if assume_a == "sym" else combine(on, a.shape, Term(whole, trans="T"))
-    norm = measure(on, transposed).one_norm
-    residual = combine(on, x.shape, Term(b), Term(product(on, transposed, x, ("T", "N")), -1))
-    sizes = measure(on, residual)
+    context = Context.of(a, block=None)._replace(dtype=np.result_type(common_dtype(x), np.float64))
+    function = partial(_backward_error, assume_a)
+    return context.run("residual", function, a, x, b, cost=_cost(a, assume_a, 1)).note
+
+
+def _backward_error(assume_a: str, grid: Grid, a: Tiled, x: Tiled, b: Tiled) -> Output:
+    of_x, of_b = (measure(combine(grid, v.shape, Term(v))) for v in (x, b))
+    if not np.isfinite(of_x.largest).all():
+        raise grid.failure(np.linalg.LinAlgError(f"the solution overflows {x.dtype}; scale A or B"))
+    transposed = combine(grid, a.shape, Term(_as_solved(grid, a, assume_a), trans="T"))
+    norm = measure(transposed).one_norm
+    ax = product(grid, transposed, x, ("T", "N"))
+    sizes = measure(combine(grid, x.shape, Term(b), Term(ax, -1)))
     with np.errstate(all="ignore"):
-        scale = norm * of_x + of_b
+        scale = norm * of_x.largest + of_b.largest
         errors = np.where(np.isnan(sizes.sums), np.nan, sizes.largest) / np.where(scale, scale, 1)
-    return float(errors.max())
+    return Output(note=float(errors.max()))
 
 
 def of_tridiagonal(
     axis: int, periodic: bool, backend: Backend, region: Region, *chunks: Array
 ) -> Notes:
-    """From x, dl, d, du and b. Systems whose x is not finite are counted, and left out."""
+    """The chunks are x, dl, d, du and b. Systems whose x is not finite are only counted."""
     xp, dtype = backend.xp, chunks[0].dtype
     if not chunks[0].size:
         return {"backward_error": 0.0, "not_finite": 0}

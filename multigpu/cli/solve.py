@@ -13,7 +13,6 @@ from multigpu.cli import inputs, iterative, reach, residuals
 from multigpu.cli.job import Job, Results, warn
 from multigpu.cli.workers import cluster_for
 from multigpu.dense.checks import check_matrix, check_sides
-from multigpu.runtime.data.arrays import finished
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.monitoring.formatting import counted
 
@@ -61,7 +60,7 @@ def _right_hand_sides(arguments: Namespace, shape: tuple[int, int]) -> Array:
 
 def _solve(a: Array, b: Array, arguments: Namespace) -> tuple[Array, Results]:
     a, kind = mg.asarray(a), arguments.assume_a
-    b = finished(residuals.row_sums(a, kind)) if b is None else mg.asarray(b)
+    b = residuals.row_sums(a, kind) if b is None else mg.asarray(b)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", mg.IllConditionedWarning)
         start = time.perf_counter()

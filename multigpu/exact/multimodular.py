@@ -131,7 +131,7 @@ def _rebuild(backend: Backend, system: Array, group: tuple[slice, list[int], Arr
 
 def _shares(executor: Executor, count: int, words_each: int) -> list[slice]:
     """Equally many for each worker."""
-    workers, _ = executor.resources()
+    workers = len(executor.resources().devices)
     tasks = workers * -(-count * words_each // (workers * _TASK_WORDS))
     return [slice(*ends) for ends in pairwise((0, *accumulate(even_sizes(count, tasks))))]
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import CPU
-from multigpu.dense import portable
-from multigpu.dense.cholesky import Cholesky
-from multigpu.dense.factor import Factor
-from multigpu.dense.ldl import LDL
-from multigpu.dense.lu import LU
-from multigpu.dense.qr import QR
-from multigpu.dense.setting import Setting
+from multigpu.dense.context import Context
+from multigpu.dense.factorizations import portable
+from multigpu.dense.factorizations.cholesky import Cholesky
+from multigpu.dense.factorizations.factor import Factor
+from multigpu.dense.factorizations.ldl import LDL
+from multigpu.dense.factorizations.lu import LU
+from multigpu.dense.factorizations.qr import QR
 from multigpu.errors import FormatError
 from multigpu.files import folder
 from multigpu.files.blocks import write_blocks
@@ -27,6 +27,7 @@ from multigpu.files.on_disk import chunk_shape, lazily
 from multigpu.files.zarr_reader import ZarrFile, description_of, open_node
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked, finish_group
 from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.execution import threads
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.immediate import ProcessExecutor
 
@@ -34,7 +35,7 @@ _KINDS = {"Cholesky": Cholesky, "LU": LU, "QR": QR, "LDL": LDL}
 _DTYPES = "float32", "float64", "complex64", "complex128"
 
 
-def write(path: Path, factor: Factor[Any], *, overwrite: bool) -> None:
+def write(path: Path, factor: Factor, *, overwrite: bool) -> None:
     description: dict[str, object] = {
         "kind": next(name for name, kind in _KINDS.items() if isinstance(factor, kind)),
         "shape": list(map(int, factor.shape)),
@@ -62,35 +63,37 @@ class SavedFactor:
         self._shape: tuple[int, int] = tuple(description["shape"])
         self._require(self.kind in ("LU", "QR") or len(set(self._shape)) == 1, "shape")
 
-    def load(self, block: int | None) -> Factor[Any]:
-        """Onto the current cluster, or else into this process."""
+    def load(self, block: int | None) -> Factor:
+        """Load it onto the current cluster, or else into this process."""
         team, (m, n), k = current_workers(), self._shape, min(self._shape)
-        on = Setting(ClusterExecutor(team) if team else ProcessExecutor(CPU), self._dtype, block)
+        executor = threads.chosen.get() or (ClusterExecutor(team) if team else ProcessExecutor(CPU))
+        context = Context(executor, self._dtype, block)
 
         def matrix(name: str, shape: Shape) -> Array:
             file = self._member(name, shape, self._dtype)
             return lazily(file, chunk_shape(file)) if team else file.read(whole_of(shape))
 
         if self.kind == "QR":
-            return portable.qr_from(on, matrix("Q", (m, k)), matrix("R", (k, n)))
+            return portable.qr_from(context, matrix("Q", (m, k)), matrix("R", (k, n)))
         if self.kind != "LDL":
-            return portable.triangular_from(on, self._triangles())
+            restore = portable.lu_from if self.kind == "LU" else portable.cholesky_from
+            return restore(context, self._triangles())
         hermitian, inertia = (self._description.get(key) for key in ("hermitian", "inertia"))
         self._require(isinstance(hermitian, bool), "hermitian")
         self._require(inertia is None or (_are_counts(inertia, 3) and sum(inertia) == n), "inertia")
         facts = bool(hermitian), inertia and tuple(inertia)
-        return portable.ldl_from(on, matrix("A", (n, n)), self._triangles(), *facts)
+        return portable.ldl_from(context, matrix("A", (n, n)), self._triangles(), *facts)
 
-    def _triangles(self) -> portable.Triangles:
+    def _triangles(self) -> portable.SavedTriangles:
         (m, n), k = self._shape, min(self._shape)
         norm = float(self._member("norm", (), np.dtype(np.float64)).read(()))
         lower = self._member("L", (m, k), self._dtype).read
         if self.kind == "Cholesky":
-            return portable.Triangles(self._shape, norm, lower)
+            return portable.SavedTriangles(self._shape, norm, lower)
         perm = self._member("perm", (m,), np.dtype(np.int64)).read(whole_of((m,)))
         self._require((pivots := portable.pivots_for(perm, k)) is not None, "perm")
         upper = self._member("U", (k, n), self._dtype).read
-        return portable.Triangles(self._shape, norm, lower, upper, pivots)
+        return portable.SavedTriangles(self._shape, norm, lower, upper, pivots)
 
     def _member(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> ZarrFile:
         path = self._path / name

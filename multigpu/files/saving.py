@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 
 from multigpu.backend.protocol import Array
-from multigpu.dense.factor import Factor
+from multigpu.dense.factorizations.factor import Factor
 from multigpu.files import factors, folder, formats, matrix_market, npy, output, table
 from multigpu.files.blocks import write_blocks
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked

@@ -30,6 +30,9 @@ def events_of(
             what = span["stream"], task["operation"], task["task"], task["step"]
             times = began + span["start"], began + span["end"]
             events.append(Event(*who, *what, *times, task["flops"] * share, task["bytes"] * share))
+        for source, nbytes in task.get("received", {}).items():
+            what = "transfers", "transfer", f"from {names.get(source, source)}", task["step"]
+            events.append(Event._make((*who, *what, *times, 0, nbytes)))
     for fetch in (fetch for fetch in history["transfers"] if fetch["started"] >= since):
         source, began = (
             f"from {names.get(fetch['source'], fetch['source'])}",

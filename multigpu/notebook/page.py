@@ -60,12 +60,12 @@ def _operation(progress: Progress) -> Html:
 def _map(watcher: Watcher) -> Html:
     if not watcher.drawing:
         return Html()
-    name, drawing, finished = watcher.drawing
+    name, drawing = watcher.drawing
     colours = {worker.address: colour(worker.number) for worker in watcher.workers.values()}
-    (rows, columns), panels = drawing.layout.shape, counted(drawing.layout.panels, "panel")
-    lines = f"{name}, {rows:,} × {columns:,}", f"{finished} of {panels}"
+    (rows, columns), panels = drawing.shape, counted(drawing.panels, "panel")
+    lines = f"{name}, {rows:,} × {columns:,}", f"{drawing.finished} of {panels}"
     caption = (tag("div", "mg-faint", line) for line in lines)
-    return tag("div", "mg-map", matrix_map(drawing, finished, colours), *caption)
+    return tag("div", "mg-map", matrix_map(drawing, colours), *caption)
 
 
 def _curve(watcher: Watcher) -> Html:

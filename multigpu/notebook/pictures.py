@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from multigpu.notebook.markup import Html, tag
 from multigpu.notebook.watcher import SAMPLES
 from multigpu.runtime.monitoring.telemetry import Curve, Drawing
 
-_MAP_PIXELS = 150
+_MAP_PIXELS, _MOST_BLOCK_ROWS = 150, 24
 _CURVE_PIXELS, _LABEL_PIXELS, _DEEPEST = (220, 110), 36, -20
 _HUES = 210, 32, 150, 275, 185, 335, 80, 240
 
@@ -41,27 +42,28 @@ def sparkline(values: Sequence[float | None], top: float) -> Html:
     )
 
 
-def matrix_map(drawing: Drawing, finished: int, colours: Mapping[str, str]) -> Html:
-    """Each block column in its owner's colour: solid where it is final, and pale elsewhere."""
-    layout, (rows, columns) = drawing.layout, drawing.layout.shape
+def matrix_map(drawing: Drawing, colours: Mapping[str, str]) -> Html:
+    """Draw each tile in its owner's colour: solid where it is final, and pale elsewhere."""
+    (rows, columns), edges, block, workers, lower, finished = drawing
     # A very tall or wide matrix would be a line.
     across, down = (_MAP_PIXELS * max(side / max(rows, columns), 0.25) for side in (columns, rows))
-    edge, shapes = layout.edges[finished], []
-    for j in range(layout.count):
-        span, fill = layout.span(j), colours.get(layout.owner(j), "gray")
-        top = span.start if drawing.lower else 0
-        final = rows if j < finished or finished == layout.panels else max(top, edge)
-        for start, stop, opacity in (
-            (top, final, 1),
-            (final, rows, 0.6 if j == finished else 0.3),
-        ):
-            if start < stop:
-                x, y = span.start * across / columns, start * down / rows
-                width, height = layout.widths[j] * across / columns, (stop - start) * down / rows
-                shapes.append(
-                    f'<rect x="{x:.2f}" y="{y:.2f}" width="{width - 0.7 * (width > 4):.2f}" '
-                    f'height="{height:.2f}" fill="{fill}" opacity="{opacity}"/>'
-                )
+    # Tiles too small to see would only make the page large, so the pattern is drawn coarser.
+    block *= math.ceil(rows / block / _MOST_BLOCK_ROWS)
+    shapes, over = [], finished == drawing.panels
+    for j, (left, right) in enumerate(pairwise(edges)):
+        top = left if lower else 0
+        final = rows if j < finished or over else max(top, edges[finished])
+        cuts = sorted({top, final, rows, *(i for i in range(0, rows, block) if i > top)})
+        for start, stop in pairwise(cuts):
+            owners = workers[start // block % len(workers)]
+            fill = colours.get(owners[j % len(owners)], "gray")
+            opacity = 1 if start < final else 0.6 if j == finished else 0.3
+            x, y = left * across / columns, start * down / rows
+            width, height = (right - left) * across / columns, (stop - start) * down / rows
+            shapes.append(
+                f'<rect x="{x:.2f}" y="{y:.2f}" width="{width - 0.7 * (width > 4):.2f}" '
+                f'height="{height:.2f}" fill="{fill}" opacity="{opacity}"/>'
+            )
     size = f'width="{across:.0f}" height="{down:.0f}" role="img" aria-label="map of the matrix"'
     return Html(f'<svg class="mg-matrix" {size}>{"".join(shapes)}</svg>')
 

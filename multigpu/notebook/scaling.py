@@ -21,6 +21,7 @@ from multigpu.files.output import writing
 from multigpu.runtime.cluster.cluster import workers_for
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import positive_integer
+from multigpu.runtime.execution.retry import run_operation
 from multigpu.runtime.execution.supervisor import progress
 from multigpu.runtime.monitoring.formatting import counted, device_of
 from multigpu.runtime.monitoring.warning import warn
@@ -96,9 +97,12 @@ def _timed(team: Workers, call: Callable[[], object]) -> float:
     before = _finished_tasks(team)
     start, result = time.perf_counter(), call()
     if lazy := [x for x in _leaves(result) if is_dask_collection(x) or isinstance(x, Future)]:
-        with team.operation("compute", 0):
-            lazy = [x if isinstance(x, Future) else team.client.persist(x) for x in lazy]
-            team.watchdog.wait(futures_of(lazy))
+
+        def compute() -> None:
+            started = [x if isinstance(x, Future) else team.client.persist(x) for x in lazy]
+            team.watchdog.wait(futures_of(started))
+
+        run_operation(team, "compute", 0, compute)
     seconds = time.perf_counter() - start
     if _finished_tasks(team) == before:
         warn("the timed call ran nothing on the workers; put its operands there with mg.asarray")

@@ -96,8 +96,8 @@ class Watcher:
         self.workers: dict[str, Worker] = {}
         self.events: deque[str] = deque(maxlen=_EVENTS)
         self.operations: list[Progress] = []
-        self.drawing: tuple[str, Drawing, int] | None = None
-        """The latest factorization's name, its plan, and how many panels are finished."""
+        self.drawing: tuple[str, Drawing] | None = None
+        """The latest factorization's name, and how far it has come."""
         self.curve: tuple[str, Curve] | None = None
         """The latest solver's name and residuals."""
         self._lazy: dict[str, _LazyJob] | None = None
@@ -121,8 +121,11 @@ class Watcher:
         self.operations = self._lazy_progress(metrics, jobs) + [
             Progress(o.name, o.state, o.seconds, self._flops(o), o.flops, o.error) for o in shown
         ]
-        if drawn := next((o for o in reversed(operations) if o.drawing), None):
-            self._update_drawing(drawn, jobs)
+        drawings = {name: Drawing(*job["drawing"]) for name, job in jobs if "drawing" in job}
+        if drawn := next((o for o in reversed(operations) if o.id in drawings), None):
+            drawing = drawings[drawn.id]
+            finished = drawing.panels if drawn.state == "done" else drawing.finished
+            self.drawing = drawn.name, drawing._replace(finished=finished)
 
     def _flops(self, operation: Operation) -> float:
         return (
@@ -167,12 +170,3 @@ class Watcher:
             if now - seen.changed <= _LAZY_SECONDS:
                 listed.append(seen.progress(job["lazy"], job["total"]))
         return listed
-
-    def _update_drawing(self, operation: Operation, jobs: list[tuple[str, Any]]) -> None:
-        assert operation.drawing
-        plan, layout, _ = operation.drawing
-        panels = [job["panels"] for _, job in jobs if job["plan"] == plan]
-        if self.drawing and self.drawing[1].plan == plan:
-            panels.append(self.drawing[2])
-        finished = layout.panels if operation.state == "done" else max(panels, default=0)
-        self.drawing = operation.name, operation.drawing, min(finished, layout.panels)

@@ -10,7 +10,7 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.sparse_protocol import Csr, Triangular
-from multigpu.dense.factor import unless_closed
+from multigpu.errors import unless_closed
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.plan import Handle
 from multigpu.runtime.monitoring.formatting import Described, Facts, holdings

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from multigpu.backend.protocol import Array
 from multigpu.runtime.monitoring.progress import Progress
@@ -100,6 +103,15 @@ class Communicator:
         if self._transport and (sends or receives):
             self._transport.exchange(self._members, sends, receives)
             self._count({peer: x.nbytes for peer, x in receives.items()})
+
+    def allgather_objects(self, value: object) -> list[Any]:
+        """Return every rank's small Python value."""
+        if self.size == 1:
+            return [value]
+        own = pickle.dumps(value)
+        (length,) = self.allreduce(np.array([len(own)]), largest=True)
+        padded, out = np.frombuffer(own.ljust(length), np.uint8), np.empty((self.size, length), "B")
+        return [pickle.loads(part.tobytes()) for part in self.allgather(padded, out=out)]
 
     def _count(self, nbytes: Mapping[int, int]) -> None:
         others = {self._members[peer]: size for peer, size in nbytes.items() if peer != self.rank}

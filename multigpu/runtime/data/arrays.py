@@ -23,8 +23,8 @@ from multigpu.runtime.data.regions import (
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.graph import GraphPlan
 from multigpu.runtime.execution.immediate import ProcessExecutor
+from multigpu.runtime.execution.placement import Demand, chunk_count, place
 from multigpu.runtime.execution.plan import CLIENT, Chunks, Plan
-from multigpu.runtime.layout import Layout, chunk_count
 from multigpu.runtime.monitoring.telemetry import Work
 
 
@@ -38,7 +38,7 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
     x
         A NumPy, CuPy or Dask array, a CUDA tensor, or a nested list.
     chunks
-        As in `dask.array`. With "auto", a square matrix takes the layout that the
+        As in `dask.array`. With "auto", a square matrix is cut into the block columns that the
         factorizations use. Any other Dask array keeps its chunks, and any other array is split
         along its first axis, into at least one chunk for each worker.
     """
@@ -51,14 +51,14 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
 
     def build(plan: Plan) -> Array:
         source = plan.source(x)
-        target, layout = _target_chunks(x, chunks, plan)
+        target, owners = _target_chunks(x, chunks, plan)
         moves, needs = [], Counter[str]()
         for i, region in enumerate(regions_of(target)):
             shape = shape_of(region)
             holders = holders_of(source, region)
-            worker = layout.owner(i) if layout else plan.workers[i % len(plan.workers)]
+            worker = owners[i] if owners else plan.workers[i % len(plan.workers)]
             unchanged = target == source.chunks and CLIENT not in holders and is_dask(x)
-            if unchanged and not layout and holders and holders[0] in plan.workers:
+            if unchanged and not owners and holders and holders[0] in plan.workers:
                 worker = holders[0]
             if not (unchanged and holders == [worker]):
                 needs[worker] += math.prod(shape) * dtype.itemsize
@@ -82,14 +82,18 @@ def finished(x: Array) -> Array:
     return asarray(x, chunks=x.chunks) if is_dask(x) and len(x.dask.layers) > 1 else x
 
 
-def _target_chunks(x: Array, chunks: Any, plan: Plan) -> tuple[Chunks, Layout | None]:
+def _target_chunks(x: Array, chunks: Any, plan: Plan) -> tuple[Chunks, list[str] | None]:
+    """Return the chunks, and for a square matrix the worker of each."""
     from dask.array.core import normalize_chunks
 
     if not (isinstance(chunks, str) and chunks == "auto"):
         return normalize_chunks(chunks, x.shape, dtype=x.dtype), None
     if x.ndim == 2 and x.shape[0] == x.shape[1] > 0:
-        layout = Layout.choose(x.shape, plan.backend_name, plan.workers)
-        return ((x.shape[0],), layout.widths), layout
+        placement = place(plan.resources, Demand(x.shape, 2 * x.nbytes), None)
+        starts = range(0, len(x), placement.block)
+        widths = tuple(min(placement.block, len(x) - start) for start in starts)
+        owners = [placement.workers[placement.column_owner(j)] for j in range(len(widths))]
+        return ((len(x),), widths), owners
     if is_dask(x):
         return x.chunks, None
     if not x.size or not x.ndim:

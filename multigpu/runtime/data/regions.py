@@ -11,6 +11,7 @@ from multigpu.backend.protocol import Array, Backend, DType, is_column_major
 from multigpu.backend.select import backend_of, to_host
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.plan import CLIENT, Chunks, Handle, Plan, Source
+from multigpu.runtime.monitoring.telemetry import named
 
 Region = tuple[slice, ...]
 
@@ -71,18 +72,11 @@ def holders_of(source: Source, region: Region) -> list[str]:
 
 
 def bring(
-    plan: Plan,
-    source: Source,
-    region: Region,
-    *,
-    to: str,
-    movable: bool = False,
-    apart: bool = False,
+    plan: Plan, source: Source, region: Region, *, to: str, movable: bool = False
 ) -> list[Handle]:
-    """Handles of the `Pieces` that make up `region`, for one call on worker `to`.
+    """Return handles of the `Pieces` that make up `region`, for one call on worker `to`.
 
-    Chunks are cut where they lie, so only the wanted entries travel. With `apart`, each is
-    copied from by a task of its own, so that chunks which have spilled need not return together.
+    Chunks are cut where they lie, so only the wanted entries travel.
     """
     handles = []
     for holder, overlaps in _by_holder(source, region).items():
@@ -90,10 +84,6 @@ def bring(
         if holder == CLIENT:
             on_host = [(where, to_host(piece)) for where, piece in _views(chunks, cuts).items]
             handles.append(plan.send(Pieces(on_host), to=to))
-        elif apart and len(source.blocks) > 1 and shape_of(region)[-1] < source.chunks[-1][0]:
-            for i, (chunk, cut) in enumerate(zip(chunks, cuts, strict=True)):
-                first = 1 + len(chunks) - i  # all that is wanted of one chunk, before the next
-                handles.append(plan.call(_copy_out, chunk, cut, on=holder, priority=first))
         elif holder == to:
             handles.append(plan.inline(_views, chunks, cuts))
         else:
@@ -106,15 +96,13 @@ def _views(chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
     return Pieces([(where, chunk[(*within, ...)]) for chunk, (within, where) in pairs])
 
 
+@named("cut")
 def _cut(backend: Backend, chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
     # On the device first: from there the pieces reach their worker by IPC rather than by TCP.
     return Pieces([(where, backend.asarray(piece)) for where, piece in _views(chunks, cuts).items])
 
 
-def _copy_out(backend: Backend, chunk: Array, cut: list[Region]) -> Pieces:
-    return Pieces([(where, x.copy("K")) for where, x in _cut(backend, [chunk], [cut]).items])
-
-
+@named("assemble")
 def assemble(
     backend: Backend, payloads: list[Pieces], shape: tuple[int, ...], dtype: DType, share: bool
 ) -> Array:

@@ -15,8 +15,9 @@ from multigpu.backend.cuda.driver import visible_gpus
 from multigpu.backend.protocol import Array, BackendName, DType
 from multigpu.backend.select import cuda_backend
 from multigpu.runtime.cluster.workers import Workers
-from multigpu.runtime.execution.graph import GraphPlan
+from multigpu.runtime.execution.graph import GraphPlan, resources_of
 from multigpu.runtime.execution.immediate import dask_array
+from multigpu.runtime.execution.placement import Resources
 from multigpu.runtime.execution.plan import Chunks, Handle, Plan, Result
 from multigpu.runtime.execution.retry import run_operation
 from multigpu.runtime.monitoring.results import held_by_workers, with_display
@@ -32,10 +33,8 @@ class ClusterExecutor:
     def backend_name(self) -> BackendName:
         return self.team.backend
 
-    def resources(self) -> tuple[int, int]:
-        """How many workers new work goes to, and the bytes that each can store."""
-        workers = self.team.placement()
-        return len(workers), self.team.capacity(workers)
+    def resources(self) -> Resources:
+        return resources_of(self.team)
 
     def run(self, operation: str, build: Callable[[Plan], Result], flops: float = 0) -> Result:
         """`flops` is an estimate, for an operation whose steps make plans of their own."""

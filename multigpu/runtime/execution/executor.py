@@ -8,23 +8,26 @@ from multigpu.backend.protocol import Array
 from multigpu.backend.select import CPU, backend_of, is_cupy
 from multigpu.runtime.cluster.cluster import current_workers, gpu_cluster_is_up
 from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.execution import threads
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.immediate import ProcessExecutor
 from multigpu.runtime.monitoring.warning import warn
 
 Executor = ProcessExecutor | ClusterExecutor
-"""A site runs plans, and wraps their results in the kind of array that its callers get."""
+"""An executor runs plans, and wraps their results in the kind of array that its callers get."""
 
 _LARGE_BYTES = 2**27
 
 
 def executor_of(*operands: Array, factor: Executor | None = None) -> Executor:
-    """The site for these operands, and for a factor that lives at `factor`."""
+    """Return the executor for these operands, and for a factor that lives on `factor`."""
     if factor is None and all(map(is_cupy, operands)):
         return ProcessExecutor(backend_of(*operands))
     if isinstance(factor, ClusterExecutor):
         return factor
     as_dask = any(map(is_dask, operands)) or bool(factor and factor.as_dask)
+    if as_dask and (ranks := threads.chosen.get()):
+        return ranks
     if as_dask and (team := current_workers(*operands)):
         return ClusterExecutor(team)
 

@@ -21,6 +21,7 @@ from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster.plugin import ask, run_task
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.execution.placement import Device, Resources
 from multigpu.runtime.execution.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
 from multigpu.runtime.execution.ranks import Rank, loop
 from multigpu.runtime.execution.supervisor import (
@@ -40,10 +41,22 @@ _EMBEDDED_BYTES = 2**22
 """Up to this much of the caller's data goes into the graph, where it outlives any worker."""
 
 
+def resources_of(team: Workers) -> Resources:
+    """Describe the workers that new work goes to."""
+    workers, chosen = team.placement(), team.chosen.get()
+    devices = {
+        address: Device(*device_of(worker), worker.get("fast_links", False))
+        for address, worker in team.known.items()
+    }
+    offered = {address: devices.get(address, Device()) for address in workers}
+    return Resources(team.backend, offered, team.capacity(workers), chosen.grid if chosen else None)
+
+
 class GraphPlan:
     def __init__(self, team: Workers, operation: str) -> None:
-        self.workers: Sequence[str] = team.placement()
-        self.backend_name, self.capacity = team.backend, team.capacity(self.workers)
+        self.resources = resources_of(team)
+        self.workers: Sequence[str] = list(self.resources.devices)
+        self.backend_name, self.capacity = team.backend, self.resources.capacity
         self._team, self._client, self._operation = team, team.client, operation
         self._token = uuid.uuid4().hex
         self._whole = current.get() or Operation(operation)
@@ -96,12 +109,12 @@ class GraphPlan:
             who_has = self._team.watchdog.call(lambda: self._client.who_has(stored))
             if all(who_has.get(future.key) for future in stored):
                 return [min(who_has[future.key]) for future in stored]
-            time.sleep(0.1)  # the news of a loss is on its way
+            time.sleep(0.1)  # The news of a loss is on its way.
         raise WorkerLostError("an operand is not on this cluster; send it again with mg.asarray")
 
     def reserve(self, needs: Mapping[str, int], at_once: int | None = None) -> bool:
         asked = [worker for worker, need in needs.items() if need > CHECKED_BYTES]
-        deadline = time.monotonic() + 1  # what the caller has just dropped is still being freed
+        deadline = time.monotonic() + 1  # What the caller has just dropped is still being freed.
         roomy = max(needs.values(), default=0) <= self.capacity
         while asked:
             for worker, budget in self._team.run(ask, "memory_budget", on=asked).items():

@@ -16,6 +16,7 @@ from multigpu.backend.protocol import Array, Backend, BackendName, DType
 from multigpu.errors import OutOfMemoryError
 from multigpu.runtime.comm.communicator import Communicator
 from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.execution.placement import Device, Resources
 from multigpu.runtime.execution.plan import (
     CHECKED_BYTES,
     UNLIMITED,
@@ -43,7 +44,7 @@ def recorded(
     function: Callable[..., Any],
     args: Sequence[object],
 ) -> Any:
-    started, token = time.time(), local_recorder.set(None)  # a task's own plans are part of it
+    started, token = time.time(), local_recorder.set(None)  # A task's own plans are part of it.
     try:
         with backend.task(), backend.timer() as timer:
             result = function(backend, *args)
@@ -56,11 +57,11 @@ def recorded(
 class ImmediatePlan:
     """A plan with one worker, whose handles are the values themselves."""
 
-    workers: Sequence[str] = (HERE,)
-    capacity = UNLIMITED  # nothing spills, so what does not fit cannot be helped
-
-    def __init__(self, backend: Backend, operation: str) -> None:
-        self.backend, self.backend_name, self._operation = backend, backend.name, operation
+    def __init__(self, executor: ProcessExecutor, operation: str) -> None:
+        self.backend, self.resources = executor.backend, executor.resources()
+        self.workers: Sequence[str] = list(self.resources.devices)
+        self.backend_name, self.capacity = self.backend.name, self.resources.capacity
+        self._operation = operation
 
     def source(self, array: Array) -> Source:
         if not is_dask(array):
@@ -138,13 +139,16 @@ class ProcessExecutor:
     def backend_name(self) -> BackendName:
         return self.backend.name
 
-    def resources(self) -> tuple[int, int]:
-        return 1, UNLIMITED
+    def resources(self) -> Resources:
+        return Resources(self.backend.name, {HERE: Device()}, UNLIMITED)
+
+    def plan(self, operation: str) -> ImmediatePlan:
+        return ImmediatePlan(self, operation)
 
     def run(self, operation: str, build: Callable[[Plan], Result], flops: float = 0) -> Result:
         try:
             with self.backend.task():
-                return build(ImmediatePlan(self.backend, operation))
+                return build(self.plan(operation))
         except BaseException as error:
             # A notebook keeps its last traceback, which would keep the half-made factor.
             traceback.clear_frames(error.__traceback__)

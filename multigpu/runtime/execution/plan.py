@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from multigpu.backend.protocol import Array, BackendName
+from multigpu.runtime.execution.placement import Resources
 from multigpu.runtime.monitoring.telemetry import NO_WORK, Work
 
 Handle: TypeAlias = Any
@@ -42,6 +43,7 @@ def grid(chunks: Chunks) -> list[tuple[int, ...]]:
 
 
 class Plan(Protocol):
+    resources: Resources
     backend_name: BackendName
     workers: Sequence[str]
     capacity: int

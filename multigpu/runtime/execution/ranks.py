@@ -17,7 +17,7 @@ from multigpu.runtime.comm.communicator import Communicator, Transport
 from multigpu.runtime.comm.messages import MessageTransport
 from multigpu.runtime.comm.nccl import NcclTransport
 from multigpu.runtime.monitoring.progress import Progress
-from multigpu.runtime.monitoring.telemetry import Label
+from multigpu.runtime.monitoring.telemetry import Label, named
 
 
 class Rank(NamedTuple):
@@ -32,6 +32,7 @@ class Rank(NamedTuple):
     shares_gpu: bool
 
 
+@named("loop")
 def loop(backend: Backend, rank: Rank, function: Callable[..., Any], *args: object) -> Any:
     """Call ``function(backend, communicator, *args)``, until a peer fails or nobody wants it."""
     worker, members = get_worker(), tuple(range(len(rank.addresses)))

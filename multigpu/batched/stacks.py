@@ -1,0 +1,185 @@
+"""Factoring and solving with stacks ``(..., m, n)``: each function takes one chunk of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from multigpu.backend.entries import drop_imaginary_diagonal
+from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, WHOLE, Array, Band, DType, Trans
+from multigpu.backend.select import to_host
+from multigpu.batched.chunk import Chunk
+from multigpu.batched.probes import MARGIN, PROBES, warn_if_ill_conditioned
+from multigpu.errors import NotPositiveDefiniteError, out_of_range
+from multigpu.runtime.monitoring.telemetry import named
+
+
+class Triangle(NamedTuple):
+    """Which triangle of each matrix is solved with, and how."""
+
+    lower: bool
+    trans: Trans = "N"
+    unit: bool = False
+
+
+def _potrf(chunk: Chunk, a: Array) -> None:
+    if a.size and ((failed := chunk.backend.potrf_stack(a)) >= 0).any():
+        flat = int((failed >= 0).argmax())
+        raise NotPositiveDefiniteError(failed[flat], chunk.locate(flat))
+
+
+def _getrf(chunk: Chunk, a: Array) -> Array:
+    xp = chunk.backend.xp
+    if not a.size:
+        return xp.tile(xp.arange(a.shape[1]), (len(a), 1))
+    order = chunk.backend.getrf_stack(a)
+    if found := chunk.first(~xp.isfinite(a.diagonal(0, 1, 2))):
+        raise out_of_range(found[0])
+    return order
+
+
+def _substitute(chunk: Chunk, a: Array, x: Array, sweeps: Sequence[Triangle]) -> None:
+    for sweep in sweeps if x.size else ():
+        chunk.backend.trsm_stack(a, x, lower=sweep.lower, trans=sweep.trans, unit=sweep.unit)
+
+
+@named("cholesky")
+def cholesky(chunk: Chunk, upper: bool, a: Array) -> tuple[list[Array], None]:
+    a = chunk.load("a", a, LOWER)
+    _potrf(chunk, a)
+    l = chunk.clear(a, keep=LOWER)
+    return [chunk.shaped(l.conj().swapaxes(1, 2) if upper else l)], None
+
+
+@named("lu")
+def lu(chunk: Chunk, a: Array) -> tuple[list[Array], Array]:
+    """Return l and u, and p on the host."""
+    xp, a = chunk.backend.xp, chunk.load("a", a)
+    order, (_, m, n) = to_host(_getrf(chunk, a)), a.shape
+    l = chunk.clear(a[:, :, :m].copy(), keep=STRICTLY_LOWER)
+    l += xp.eye(m, min(m, n), dtype=a.dtype)
+    u = chunk.clear(a[:, :n].copy(), keep=UPPER)
+    return [chunk.shaped(l), chunk.shaped(u)], chunk.shaped(np.argsort(order, axis=1))
+
+
+@named("solve_triangular")
+def solve_triangular(
+    chunk: Chunk, band: Band, sweep: Triangle, a: Array, b: Array
+) -> tuple[list[Array], None]:
+    a, x = chunk.load("a", a, band), chunk.load("b", b)
+    if not sweep.unit:
+        chunk.check_diagonal(a)
+    _substitute(chunk, a, x, [sweep])
+    return [chunk.shaped(x)], None
+
+
+@named("slogdet")
+def slogdet(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
+    xp, a = chunk.backend.xp, chunk.load("a", a)
+    order, diagonal = _getrf(chunk, a), a.diagonal(0, 1, 2)
+    # Each cycle of the permutation has one row that is its least; every other row is a swap.
+    least = rows = xp.broadcast_to(xp.arange(a.shape[1]), order.shape)
+    for _ in range(a.shape[1].bit_length()):
+        least = xp.minimum(least, xp.take_along_axis(least, order, axis=1))
+        order = xp.take_along_axis(order, order, axis=1)
+    odd, sizes = (least != rows).sum(axis=1) % 2, xp.abs(diagonal)
+    with np.errstate(divide="ignore"):
+        sign = (diagonal / xp.where(sizes == 0, 1, sizes)).prod(axis=1) * (1 - 2 * odd) + 0
+        log = xp.log(sizes.astype(np.float64)).sum(axis=1)
+    return [chunk.shaped(sign.astype(a.dtype)), chunk.shaped(log.astype(sizes.dtype))], None
+
+
+class Worst(NamedTuple):
+    rcond: float
+    batch_index: tuple[int, ...]
+
+
+def warn_of_worst(reports: Sequence[tuple[object, Worst | None]], dtype: DType) -> None:
+    if worst := min((report for _, report in reports if report), default=None):
+        warn_if_ill_conditioned(worst.rcond, float(np.finfo(dtype).eps), worst.batch_index)
+
+
+@named("inv")
+def inv(chunk: Chunk, a: Array) -> tuple[list[Array], Worst | None]:
+    return solve(chunk, "gen", a, chunk.backend.xp.eye(a.shape[-1], dtype=chunk.dtype))
+
+
+@named("solve")
+def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Worst | None]:
+    """Return the solutions, and the worst condition if the `probes` make any look bad."""
+    xp, definite = chunk.backend.xp, kind == "pos"
+    a, b = chunk.load("a", a, WHOLE if kind == "gen" else LOWER), chunk.load("b", b)
+    if kind in ("sym", "her"):
+        mirror = chunk.clear(a.copy(), keep=STRICTLY_LOWER).swapaxes(1, 2)
+        a += mirror.conj() if kind == "her" else mirror
+    if kind == "her":
+        drop_imaginary_diagonal(chunk.backend, a)
+    if not a.size:
+        return [chunk.shaped(b)], None
+    _, n, k = b.shape
+    with np.errstate(all="ignore"):
+        norm = xp.minimum(xp.abs(a).sum(axis=1).max(axis=1), np.finfo(a.dtype).max)
+    sweeps = Triangle(True, unit=not definite), Triangle(definite, "C" if definite else "N")
+    if definite:
+        _potrf(chunk, a)
+    else:
+        b = xp.take_along_axis(b, _getrf(chunk, a)[:, :, None], axis=1)
+        chunk.check_diagonal(a)
+
+    x, scale = chunk.empty(n, k + PROBES), xp.sqrt(norm)
+    probes = np.random.default_rng(0).standard_normal((n, PROBES)).astype(norm.dtype)
+    x[:, :, :k], x[:, :, k:] = b, scale[:, None, None] * chunk.backend.asarray(probes)
+    _substitute(chunk, a, x, sweeps)
+    return [chunk.shaped(x[:, :, :k].copy())], _condition(chunk, a, x[:, :, k:], scale, sweeps)
+
+
+def _condition(
+    chunk: Chunk, a: Array, probed: Array, scale: Array, sweeps: Sequence[Triangle]
+) -> Worst | None:
+    xp, eps = chunk.backend.xp, np.finfo(a.dtype).eps
+    with np.errstate(all="ignore"):
+        sums = xp.abs(probed).sum(axis=1)
+        if (sums.max(axis=1) * scale * (eps * MARGIN) < 1).all():
+            return None
+        worst = xp.take_along_axis(probed, sums.argmax(axis=1)[:, None, None], axis=2)
+        y = chunk.empty(a.shape[1], 1)
+        y[...] = scale[:, None, None] * worst / xp.where(worst == 0, 1, xp.abs(worst))
+        adjoint = [s._replace(trans="C" if s.trans == "N" else "N") for s in reversed(sweeps)]
+        _substitute(chunk, a, y, adjoint)
+        rcond = np.nan_to_num(to_host(1 / (xp.abs(y).max(axis=(1, 2)) * scale)))
+    return Worst(float(rcond.min()), chunk.locate(int(rcond.argmin())))
+
+
+@named("qr")
+def qr(chunk: Chunk, with_q: bool, a: Array) -> tuple[list[Array], None]:
+    backend, a = chunk.backend, chunk.load("a", a)
+    (_, m, n), k, xp = a.shape, min(a.shape[1:]), chunk.backend.xp
+    if not a.size:
+        q, r = chunk.shaped(chunk.empty(m, k)), chunk.shaped(chunk.empty(k, n))
+        return [q, r] if with_q else [r], None
+    scales = chunk.normalize(a)
+    tau = backend.geqrf_stack(a)[:, :, None]
+    r = chunk.shaped(chunk.clear(a[:, :k] * scales[:, None, None], keep=UPPER))
+    if not with_q:
+        return [r], None
+    # Q = (I - V T V^H) I[:, :k], where T = (I + diag(tau) triu(V^H V, 1))^-1 diag(tau)
+    eye = xp.eye(m, k, dtype=a.dtype)
+    v = chunk.clear(a[:, :, :k], keep=STRICTLY_LOWER) + eye
+    adjoint = v.conj().swapaxes(1, 2)
+    y = chunk.copied(tau * adjoint[:, :, :k])
+    backend.trsm_stack(chunk.copied(tau * (adjoint @ v)), y, lower=False, unit=True)
+    return [chunk.shaped(eye - v @ y), r], None
+
+
+@named("eigh")
+def eigh(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
+    a = chunk.load("a", a, LOWER)
+    drop_imaginary_diagonal(chunk.backend, a)
+    if a.size:
+        scales = chunk.normalize(a)
+        values = chunk.backend.eigh_stack(a, vectors=vectors) * scales[:, None]
+    else:
+        values = chunk.backend.xp.empty(a.shape[:2], np.finfo(a.dtype).dtype)
+    return [chunk.shaped(x) for x in (values, a)[: 1 + vectors]], None

@@ -1,0 +1,1 @@
+"""Sums, norms, products and triangular solves of distributed matrices."""

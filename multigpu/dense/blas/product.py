@@ -1,0 +1,121 @@
+"""Products of distributed matrices, by SUMMA (van de Geijn and Watts, Concurrency 9, 1997).
+
+The result stays in place, while block columns of A are broadcast along the grid's rows and block
+rows of B along its columns. A tall A or a wide B makes that grid one column or one row, so that it
+need not move. If the result is small, each rank instead multiplies what it holds.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import pairwise
+
+from multigpu.backend.entries import copied
+from multigpu.backend.protocol import Array, Backend, Trans
+from multigpu.dense.blas.combination import combine, conformed
+from multigpu.dense.blas.steps import Piece, steps_over
+from multigpu.dense.matrix.chunks import Chunked
+from multigpu.dense.matrix.distributed import DistributedMatrix
+from multigpu.dense.matrix.distribution import Axis, Distribution, rows_as_they_lie
+from multigpu.dense.matrix.grid import Grid
+from multigpu.dense.matrix.redistribution import Term, Tiled
+
+
+def product(
+    grid: Grid, a: Tiled, b: Tiled, ops: tuple[Trans, Trans] = ("N", "N")
+) -> DistributedMatrix:
+    """Return op(a) @ op(b)."""
+    left, right = Term(a, trans=ops[0]), Term(b, trans=ops[1])
+    (m, k), n = left.shape, right.shape[1]
+    if not (m and n and k):
+        return combine(grid, (m, n))
+    larger = left.tiling() if m >= n else right.tiling().T
+    small = 4 * grid.size * m * n <= k * max(m, n)
+    if small and not grid.placement.whole and not (max(m, n) >= k and larger.strips(grid.size)):
+        inner = rows_as_they_lie(grid.placement, larger.T, k * max(m, n) * grid.dtype.itemsize)
+        return _by_inner(grid, left, right, inner)
+    return _summa(grid, left, right, grid.distribution((m, n), larger))
+
+
+def _summa(grid: Grid, left: Term, right: Term, distribution: Distribution) -> DistributedMatrix:
+    (rows, columns, by_rows), k, block = distribution, left.shape[1], grid.placement.block
+    across, down = (
+        Axis.cyclic(k, block if parts > 1 or grid.paged else k, parts)
+        for parts in (columns.parts, rows.parts)
+    )
+    a = conformed(grid, left, Distribution(rows, across, by_rows))
+    b = conformed(grid, right, Distribution(down, columns))
+    c = DistributedMatrix.empty(grid, distribution)
+    edges = {*across.edges, *down.edges, *(a.column_cuts if grid.size == 1 else ())}
+    for step in steps_over(c, "matmul", [slice(*ends) for ends in pairwise(sorted(edges))]):
+        with step.task("broadcast"):
+            of_a = None if by_rows and columns.parts == 1 else _block_column(a, step.span)
+            of_b = None if rows.parts == 1 else _block_row(b, step.span)
+        step.update(partial(_accumulate, a, b, of_a, of_b, step.span))
+    return c
+
+
+def _block_column(a: DistributedMatrix, span: slice) -> Array:
+    root, rows = a.columns.owner(span.start), slice(0, len(a))
+    if a.columns.parts == 1:
+        return a.view(rows, span)
+    buffer = a.backend.packed(a.height, span.stop - span.start, a.dtype)
+    if root == a.q:
+        a.backend.copy(a.view(rows, span), out=buffer)
+    return a.communicator.row.broadcast(buffer, root)
+
+
+def _block_row(b: DistributedMatrix, span: slice) -> Array:
+    root = b.rows.owner(span.start)
+    buffer = b.backend.packed(span.stop - span.start, b.column_cuts[-1], b.dtype)
+    for columns in b.columns.blocks(b.q) if root == b.p else ():
+        b.backend.copy(b.view(span, columns), out=buffer[:, b.columns.within(columns, b.q)])
+    return b.communicator.column.broadcast(buffer, root)
+
+
+def _accumulate(
+    a: DistributedMatrix,
+    b: DistributedMatrix,
+    of_a: Array,
+    of_b: Array,
+    span: slice,
+    c: Array,
+    piece: Piece,
+    prepared: None,
+) -> None:
+    # C += A[:, k] B[k, :], where a panel that was not broadcast is read in place.
+    x = a.local(piece.rows, span) if of_a is None else of_a[piece.rows]
+    y = b.local(span, piece.columns) if of_b is None else of_b[:, piece.columns]
+    multiply(a.backend, x, y, int(span.start > 0), c)
+
+
+def _by_inner(grid: Grid, left: Term, right: Term, inner: Axis) -> DistributedMatrix:
+    m, n = left.shape[0], right.shape[1]
+    a = conformed(grid, left, Distribution.of_columns(m, inner))
+    b = conformed(grid, right, Distribution.of_rows(inner, n))
+    total = grid.backend.xp.zeros((m, n), grid.dtype, order="F")
+    with grid.task("matmul", "partial"):
+        for ends in pairwise(sorted({*a.column_cuts, *b.row_cuts})):
+            x, y = a.local(slice(0, m), slice(*ends)), b.local(slice(*ends), slice(0, n))
+            multiply(grid.backend, x, y, 1, total)
+        grid.world.allreduce(total)
+    return combine(grid, (m, n), Term(Chunked.replicated(total)))
+
+
+def multiply(backend: Backend, a: Array, b: Array, beta: int, out: Array) -> None:
+    """out = a @ b + beta out, for factors of any strides."""
+    (a, trans_a), (b, trans_b) = (_oriented(backend, x) for x in (a, b))
+    backend.gemm(1, a, b, beta, out, trans_a=trans_a, trans_b=trans_b)
+
+
+def _oriented(backend: Backend, a: Array) -> tuple[Array, Trans]:
+    if not _suits_blas(a) and _suits_blas(a.T):
+        return a.T, "T"
+    return a if _suits_blas(a) else copied(backend, a), "N"
+
+
+def _suits_blas(a: Array) -> bool:
+    (rows, columns), (down, across) = a.shape, a.strides
+    return (rows == 1 or down == a.itemsize) and (
+        columns == 1 or (across >= rows * a.itemsize and not across % a.itemsize)
+    )

@@ -1,0 +1,212 @@
+"""The loop that factorizations, solves and products share: panel, broadcast, update.
+
+Every rank walks the same steps and queues its own tasks. Panels and broadcasts go on an urgent
+stream, and updates on two others, so the next panel is factored and sent during this update.
+
+A matrix beyond the devices' memory is taken in rounds of columns. The earlier panels first stream
+past each round, since a plain right-looking step would move the whole matrix every time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Event, StreamName
+from multigpu.dense.matrix.distributed import DistributedMatrix, overlap
+from multigpu.runtime.monitoring.telemetry import Drawing
+
+STEPS_IN_FLIGHT = 3
+"""The host stays this close to the device, which bounds the buffers and keeps Cancel prompt."""
+_UPDATES: tuple[StreamName, ...] = "update 1", "update 2"
+
+
+class Piece(NamedTuple):
+    """The part of one slab that a step updates, by local indices."""
+
+    slab: int
+    rows: slice
+    columns: slice
+
+
+Prepare = Callable[[Array, Piece], Any]
+Apply = Callable[[Array, Piece, Any], None]
+
+
+class Step:
+    """One step's tasks on this rank. `span` is its panel, and `trailing` the columns to update."""
+
+    def __init__(
+        self,
+        a: DistributedMatrix,
+        operation: str,
+        number: int,
+        span: slice,
+        trailing: slice,
+        latest: dict[int, Event] | None,
+    ) -> None:
+        """`latest` holds each slab's last update. Without it, all runs on the current stream."""
+        self.a, self.number, self.span, self.trailing = a, number, span, trailing
+        self.is_new, self.ahead = False, span.stop
+        """Whether the panel is still to be factored, and where the next one ends."""
+        self.error: Exception | None = None
+        self._operation, self._latest = operation, latest
+        self._keep: list[object] = []
+        self._ends: list[Event] = []
+
+    @property
+    def on_diagonal(self) -> bool:
+        return self.a.rank_of(self.span.start, self.span.start) == self.a.grid.rank
+
+    def factor(self, function: Callable[[Step], None]) -> None:
+        """Factor the panel on the ranks that hold it, unless an earlier round has done so."""
+        if self.is_new and self.a.columns.owner(self.span.start) == self.a.q:
+            with self.task("panel"):
+                function(self)
+
+    def attempt(self, function: Callable[..., Any], *args: object) -> Any:
+        """Call `function` on the diagonal's rank. All ranks raise its error as the step ends."""
+        try:
+            return function(*args) if self.on_diagonal else None
+        except np.linalg.LinAlgError as error:
+            self.error = error.with_traceback(None)
+            return None
+
+    @contextmanager
+    def task(
+        self, name: str, stream: StreamName = "panel", after: Iterable[Event] = (), nbytes: int = 0
+    ) -> Iterator[None]:
+        queue: AbstractContextManager[Event] = nullcontext(Event())
+        if self._latest is not None:
+            queue = self.a.backend.stream(stream, after=after, keep=self._keep)
+        with queue as end, self.a.grid.task(self._operation, name, self.number, nbytes):
+            yield
+        self._ends.append(end)
+
+    def update(self, apply: Apply, prepare: Prepare | None = None) -> None:
+        """Call ``apply(x, piece, prepare(x, piece))`` for each piece, the next panel's first.
+
+        Only `prepare` may communicate, and only within the grid's column. All of that is queued
+        before the other products, so that the next panel's messages do not wait behind them.
+        """
+        a, backend, latest = self.a, self.a.backend, self._latest
+
+        def both(piece: Piece) -> None:
+            x = a.local(piece.rows, piece.columns, write=True)
+            apply(x, piece, prepare(x, piece) if prepare else None)
+
+        if latest is None:
+            pieces = self._pieces(self.trailing)
+            with self.task("update", nbytes=self._bytes(pieces)):
+                for piece in pieces:
+                    both(piece)
+            return
+
+        shared = self._ends[-1:]
+        for piece in self._pieces(slice(self.trailing.start, self.ahead)):
+            with self.task("update", after=[latest[piece.slab]], nbytes=self._bytes([piece])):
+                both(piece)
+        pieces = self._pieces(slice(max(self.ahead, self.trailing.start), self.trailing.stop))
+        prepared: dict[int, tuple[Array, Any, Event]] = {}
+        if prepare and pieces and a.rows.parts > 1:
+            with self.task("update"):
+                for piece in pieces:
+                    backend.wait_for(latest[piece.slab])
+                    x = a.local(piece.rows, piece.columns, write=True)
+                    prepared[piece.slab] = x, prepare(x, piece), backend.record()
+        for turn, stream in enumerate(_UPDATES):
+            if own := [piece for piece in pieces if piece.slab % len(_UPDATES) == turn]:
+                with self.task("update", stream, shared, self._bytes(own)):
+                    for piece in own:
+                        if prepared:
+                            x, value, ready = prepared[piece.slab]
+                            backend.wait_for(ready)
+                            apply(x, piece, value)
+                        else:
+                            both(piece)
+                        latest[piece.slab] = backend.record()
+
+    def wait(self) -> None:
+        for end in self._ends:
+            end.wait()
+        self._keep.clear()
+
+    def _pieces(self, columns: slice) -> list[Piece]:
+        own = self.a.columns.within(columns, self.a.q)
+        found = (Piece(i, s.rows, overlap(s.columns, own)) for i, s in enumerate(self.a.slabs))
+        return [piece for piece in found if piece.columns.start < piece.columns.stop]
+
+    def _bytes(self, pieces: Sequence[Piece]) -> int:
+        sizes = ((rows.stop - rows.start) * (c.stop - c.start) for _, rows, c in pieces)
+        return 2 * self.a.dtype.itemsize * sum(sizes)
+
+
+def panels_of(a: DistributedMatrix) -> list[slice]:
+    """Return the block columns that meet the diagonal. The last one ends where that does."""
+    length = min(a.shape)
+    return [slice(lo, min(hi, length)) for lo, hi in pairwise(a.columns.edges) if lo < length]
+
+
+def factorization_steps(a: DistributedMatrix, operation: str, *, lower: bool) -> Iterator[Step]:
+    """Yield the steps of a right-looking factorization of `a`, with a look-ahead of one."""
+    panels, loop = panels_of(a), _Loop(a, overlaps=len(a.columns.owners) > 1)
+    for columns in _rounds(a):
+        for k, span in enumerate(span for span in panels if span.start < columns.stop):
+            trailing = slice(max(span.stop, columns.start), columns.stop)
+            step = loop.begin(operation, k, span, trailing)
+            step.is_new, step.ahead = span.start >= columns.start, panels[k : k + 2][-1].stop
+            yield step
+            if step.is_new:
+                a.grid.agree(step.error, a.rank_of(span.start, span.start))
+                _draw(a, lower, finished=k + 1)
+    loop.end()
+
+
+def steps_over(x: DistributedMatrix, operation: str, spans: Sequence[slice]) -> Iterator[Step]:
+    """Yield a step that updates all of `x` for each panel of another matrix."""
+    loop = _Loop(x, overlaps=x.grid.size > 1 or len(x.slabs) > 1)
+    for columns in _rounds(x):
+        for k, span in enumerate(spans):
+            step = loop.begin(operation, k, span, columns)
+            step.ahead = 0
+            yield step
+    loop.end()
+
+
+class _Loop:
+    def __init__(self, a: DistributedMatrix, *, overlaps: bool) -> None:
+        self._a, self._flying = a, a.grid.in_flight
+        overlaps &= not a.grid.paged
+        self._latest = dict.fromkeys(range(len(a.slabs)), Event()) if overlaps else None
+
+    def begin(self, operation: str, number: int, span: slice, trailing: slice) -> Step:
+        while len(self._flying) >= STEPS_IN_FLIGHT:
+            self._flying.pop(0).wait()
+        self._flying.append(Step(self._a, operation, number, span, trailing, self._latest))
+        return self._flying[-1]
+
+    def end(self) -> None:
+        while self._flying:
+            self._flying.pop(0).wait()
+
+
+def _rounds(a: DistributedMatrix) -> list[slice]:
+    """Return runs of columns that fill half of each device, so that panels can pass them."""
+    columns, grid = a.columns, a.grid
+    if not grid.paged:
+        return [slice(0, columns.size)]
+    each = a.dtype.itemsize * max(1, a.rows.local(len(a), 0) * columns.edges[1])
+    count = columns.parts * max(1, grid.placement.capacity // (2 * each))
+    return [slice(*ends) for ends in pairwise([*columns.edges[:-1:count], columns.size])]
+
+
+def _draw(a: DistributedMatrix, lower: bool, finished: int) -> None:
+    progress, (p, q) = a.grid.progress, a.distribution.grid
+    if progress.recorder and not a.grid.rank:
+        workers = [list(progress.workers[row : p * q : p]) for row in range(p)]
+        drawing = Drawing(a.shape, a.columns.edges, a.rows.edges[1], workers, lower, finished)
+        progress.recorder.draw(progress.label, drawing)

@@ -1,0 +1,126 @@
+"""Passing right-hand sides through a factor's block columns, as triangular solves do.
+
+A few right-hand sides travel along the grid's rows, and the factor stays where it is. Many stay,
+and the factor's panels are broadcast to them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from multigpu.backend.protocol import WHOLE, Array, DType, Trans
+from multigpu.dense.blas.panels import Panel, broadcast_panel, panel_of
+from multigpu.dense.blas.steps import Piece, panels_of, steps_over
+from multigpu.dense.matrix.distributed import DistributedMatrix, blocks_per_slab
+from multigpu.dense.matrix.distribution import Axis, Distribution
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """x = op(T)^-1 x, for a triangle T. Each panel's work has the two parts of `Step.update`."""
+
+    lower: bool
+    trans: Trans = "N"
+    unit: bool = False
+
+    def is_forward(self) -> bool:
+        return self.lower == (self.trans == "N")
+
+    def first_column(self, span: slice) -> int:
+        """Return the first column of x that the panel `span` changes."""
+        return 0
+
+    def divide(self, panel: Panel, x_k: Array) -> None:
+        """x[k] = op(T[k, k])^-1 x[k]"""
+        panel.backend.trsm(panel.diagonal, x_k, lower=self.lower, trans=self.trans, unit=self.unit)
+
+    def prepare(self, panel: Panel, x: Array, piece: Piece | None = None) -> Array:
+        backend, x_k = panel.backend, x[panel.beside_diagonal]
+        if self.trans != "N":
+            # x[k] -= op(T[rest, k]) x[rest]
+            total = backend.packed(panel.rest.shape[1], x.shape[1], x.dtype)
+            backend.gemm(1, panel.rest, x[panel.beside_rest], 0, total, trans_a=self.trans)
+            panel.column.allreduce(total)
+            backend.add(total[: len(x_k)], out=x_k, scale=-1, band=WHOLE, conjugate=False)
+        if panel.has_diagonal:
+            self.divide(panel, x_k)
+        return panel.to_column(x_k, x.shape[1]) if self.trans == "N" else None
+
+    def apply(self, panel: Panel, x: Array, piece: Piece | None, x_k: Array) -> None:
+        if self.trans == "N":
+            # x[rest] -= T[rest, k] x[k]
+            panel.backend.gemm(-1, panel.rest, x_k, 1, x[panel.beside_rest])
+
+
+def transposed(sweeps: Sequence[Sweep], trans: Trans) -> list[Sweep]:
+    """Return the sweeps that solve with the transpose or the conjugate transpose."""
+    return [replace(s, trans=trans if s.trans == "N" else "N") for s in reversed(sweeps)]
+
+
+def sides_for(
+    a: DistributedMatrix, shape: tuple[int, int], dtype: DType, *, few: bool = False
+) -> DistributedMatrix:
+    """Allocate zeros as right-hand sides whose rows lie beside those of `a`."""
+    grid, rows, count = a.grid, a.rows.head(shape[0]), shape[1]
+    columns = Axis.single(count, 0, a.columns.parts)
+    if not (few or are_few(a, count)):
+        columns = Axis.cyclic(count, block := grid.placement.block, columns.parts)
+        if count > 2 * len(a):
+            block *= blocks_per_slab(grid, Distribution(rows, columns), dtype)
+            columns = Axis.cyclic(count, block, columns.parts)
+    return DistributedMatrix.empty(grid, Distribution(rows, columns), dtype, zeroed=True)
+
+
+def are_few(a: DistributedMatrix, count: int) -> bool:
+    return a.grid.placement.whole or count <= a.grid.placement.block
+
+
+def substitute(
+    a: DistributedMatrix,
+    sweeps: Sequence[Sweep],
+    x: DistributedMatrix,
+    extras: DistributedMatrix | None = None,
+) -> None:
+    """Overwrite `x`, which `sides_for` made, with the result of the sweeps through `a`."""
+    panels = panels_of(a)
+    passes = [(s, span) for s in sweeps for span in panels[:: 1 if s.is_forward() else -1]]
+    if len(x.columns.owners) == 1:
+        _travel(a, passes, x, extras)
+        return
+    for step in steps_over(x, "solve", [span for _, span in passes]):
+        sweep = passes[step.number][0]
+        with step.task("broadcast"):
+            panel = broadcast_panel(a, step.span, lower=sweep.lower, extras=extras)
+            panel = panel.converted(x.dtype)
+        first = max(step.trailing.start, sweep.first_column(step.span))
+        step.trailing = slice(min(first, step.trailing.stop), step.trailing.stop)
+        step.update(partial(sweep.apply, panel), partial(sweep.prepare, panel))
+
+
+def _travel(
+    a: DistributedMatrix,
+    passes: Sequence[tuple[Sweep, slice]],
+    x: DistributedMatrix,
+    extras: DistributedMatrix | None,
+) -> None:
+    row, holder = a.communicator.row, 0
+    own = a.backend.packed(x.height, x.shape[1], x.dtype) if a.q else None
+
+    def here() -> Array:
+        return own if a.q else x.array(x.slabs[0], write=True)
+
+    def pass_on(to: int) -> int:
+        if to != holder and a.q in (to, holder):
+            row.exchange(*(({to: here()}, {}) if a.q == holder else ({}, {holder: here()})))
+        return to
+
+    for number, (sweep, span) in enumerate(passes):
+        holder = pass_on(a.columns.owner(span.start))
+        if holder == a.q:
+            with a.grid.task("solve", "advance", number):
+                panel = panel_of(a, span, lower=sweep.lower, extras=extras).converted(x.dtype)
+                part = here()[:, sweep.first_column(span) :]
+                sweep.apply(panel, part, None, sweep.prepare(panel, part))
+    pass_on(0)

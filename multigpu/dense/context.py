@@ -1,0 +1,229 @@
+"""The caller's side of a dense call: where it runs, and what it leaves on the workers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, DType
+from multigpu.dense import run
+from multigpu.dense.matrix.chunks import Operand, deliver, tiling_of
+from multigpu.dense.matrix.distribution import Tiling, in_strips, whole_columns
+from multigpu.dense.run import Job, Output, State
+from multigpu.errors import unless_closed
+from multigpu.runtime.data.arrays import asarray
+from multigpu.runtime.data.operands import common_dtype, is_dask
+from multigpu.runtime.execution.executor import Executor, executor_of
+from multigpu.runtime.execution.placement import Demand, Placement, place
+from multigpu.runtime.execution.plan import Handle, Plan, Source
+from multigpu.runtime.monitoring.activity import current
+from multigpu.runtime.monitoring.telemetry import NO_WORK, flops_in
+
+_PANELS = 6
+"""A rank's buffers for the panels in flight take about so many of its block columns."""
+
+
+class Cost(NamedTuple):
+    """What a run will take, roughly, beside its results."""
+
+    shape: tuple[int, int]
+    """The shape of its main matrix."""
+    matrices: float
+    """Its memory at the peak, in matrices of that shape."""
+    flops: float
+    """Its flops in real arithmetic, by which progress is shown."""
+    style: Literal["cubic", "everywhere", "tall", "in place"] = "cubic"
+
+
+class Result(NamedTuple):
+    """A matrix or a vector that a run gives. Its dtype is the context's unless it has its own."""
+
+    shape: tuple[int, ...]
+    dtype: DType | None = None
+
+
+class Returned(NamedTuple):
+    arrays: list[Array]
+    note: Any
+    kept: Kept | None
+
+
+class Context(NamedTuple):
+    """Where a call runs, in which dtype, with which block if the caller gave one, and on what."""
+
+    executor: Executor
+    dtype: DType
+    block: int | None = None
+    state: Kept | None = None
+
+    @classmethod
+    def of(cls, *operands: Array, block: int | None) -> Context:
+        return cls(executor_of(*operands), common_dtype(*operands), block)
+
+    @property
+    def spread(self) -> bool:
+        """Whether the caller wants the matrix spread, however small it is."""
+        return bool(self.block or self.executor.resources().grid)
+
+    def run(
+        self,
+        operation: str,
+        function: Callable[..., Output],
+        *operands: Array,
+        cost: Cost,
+        results: Sequence[Result] = (),
+        keep: bool = False,
+    ) -> Returned:
+        """Call ``function(grid, *operands)`` on every rank, as one task on each worker.
+
+        The operands are vectors or matrices. The context's kept state, if any, comes before them.
+        """
+
+        def build(plan: Plan) -> Returned:
+            sources = [plan.source(x) for x in operands]
+            placement, states = self._place(plan, sources, cost)
+            workers, dtypes = placement.workers, [each.dtype or self.dtype for each in results]
+            inputs = [
+                Operand(tiling_of(source, x.dtype, placement), x.dtype)
+                for source, x in zip(sources, operands, strict=True)
+            ]
+            tilings = [*(self.state.tilings if self.state else ()), *(x.tiling for x in inputs)]
+            shapes = [(each.shape[0], math.prod(each.shape[1:])) for each in results]
+            targets = [
+                (
+                    in_strips(placement, shape, dtype, tilings) or whole_columns(placement, shape),
+                    dtype,
+                )
+                for shape, dtype in zip(shapes, dtypes, strict=True)
+            ]
+            entries = sum(map(math.prod, shapes))
+            if placement.grid[0] > 1:  # Results and operands are in columns, so they are copied.
+                entries += max(entries, sum(x.size for x in operands) * (not cost.matrices))
+            need, crowded = self._reserve(plan, placement, cost, entries)
+            chunks = [
+                deliver(plan, source, x.tiling, workers, by_key=crowded)
+                for source, x in zip(sources, inputs, strict=True)
+            ]
+            job = Job(function, placement, self.dtype, inputs, targets, need, crowded)
+            args = {w: (job, *own) for w, *own in zip(workers, states, *chunks, strict=True)}
+            outcomes = plan.loop(run.run, args, None)
+
+            handles = [plan.call(run.report, outcomes[0], on=workers[0], work=None)]
+            for worker, outcome in zip(workers, outcomes, strict=True):
+                work = NO_WORK if keep and not placement.whole else None
+                handles.append(plan.call(run.keep, outcome, on=worker, work=work))
+            layouts = []
+            for i, (each, (distribution, _)) in enumerate(zip(results, targets, strict=True)):
+                layout = (distribution.rows.sizes, distribution.columns.sizes)[: len(each.shape)]
+                ranks, calls = distribution.tiling().owners.ravel().tolist(), []
+                for j, rank in enumerate(ranks):
+                    which = outcomes[rank], i, ranks[:j].count(rank), len(layout) == 1
+                    calls.append(plan.call(run.hand_out, *which, on=workers[rank], work=None))
+                handles += plan.as_chunks(calls, layout)
+                layouts.append((len(calls), layout))
+
+            report, *stored = plan.finish(handles)
+            ((note, flops, paged),) = plan.fetch([report])
+            if whole := current.get():
+                whole.planned += flops
+            held, stored, arrays = stored[: len(workers)], stored[len(workers) :], []
+            for (count, layout), dtype in zip(layouts, dtypes, strict=True):
+                arrays.append(self.executor.array(stored[:count], layout, dtype))
+                del stored[:count]
+            kept = Kept(self, placement, held, tilings[:1], paged) if keep else None
+            return Returned(arrays, note, kept)
+
+        return self.executor.run(operation, build, flops_in(self.dtype, cost.flops))
+
+    def _place(
+        self, plan: Plan, sources: Sequence[Source], cost: Cost
+    ) -> tuple[Placement, list[Handle]]:
+        """Return the ranks, and the kept state of each."""
+        whole, kept = not self.executor.as_dask, self.state
+        if kept is None:
+            largest = max(sources, key=lambda x: math.prod(map(sum, x.chunks)), default=None)
+            holders = [holder for _, holder in largest.blocks.values()] if largest else []
+            nbytes = max(cost.matrices, 1) * math.prod(cost.shape) * self.dtype.itemsize
+            demand = Demand(cost.shape, nbytes, cost.style)
+            placement = place(plan.resources, demand, self.block, holders)._replace(whole=whole)
+            return placement, [None] * len(placement.workers)
+        if kept.context.executor.backend is self.executor.backend:
+            return kept.placement._replace(whole=whole), kept.states()
+        # A factor that was made in this process follows right-hand sides to a GPU or a worker.
+        (state,), worker = kept.states(), plan.workers[0]
+        placement = kept.placement._replace(
+            workers=(worker,), backend=plan.backend_name, capacity=plan.capacity, whole=whole
+        )
+        return placement, [plan.send(State.of(state.value, on_host=True), to=worker)]
+
+    def _reserve(
+        self, plan: Plan, placement: Placement, cost: Cost, results: int
+    ) -> tuple[int, bool]:
+        """Return each rank's bytes, and whether they are not free. Refuse what fits nowhere."""
+        (rows, columns), ranks, size = cost.shape, len(placement.workers), self.dtype.itemsize
+        entries = cost.matrices * rows * columns + results
+        panel = rows / placement.grid[0] * min(columns, placement.block)
+        panels = int(size * _PANELS * panel) * (columns > placement.block and not placement.whole)
+        need = int(size * entries / ranks) + panels * (ranks > 1)
+        roomy = plan.reserve(dict.fromkeys(placement.workers, need), at_once=panels)
+        kept = self.state
+        away = kept and (kept.on_host or kept.context.executor.backend is not self.executor.backend)
+        return need, bool(away) or not roomy
+
+
+class Kept:
+    """What a run has left on its ranks, such as a factor."""
+
+    def __init__(
+        self,
+        context: Context,
+        placement: Placement,
+        states: list[Handle],
+        tilings: list[Tiling],
+        on_host: bool,
+    ) -> None:
+        """`tilings` says how the matrix lay, which tall results follow."""
+        self.context, self.dtype = context._replace(state=None), context.dtype
+        self.placement, self.tilings, self.on_host = placement, tilings, on_host
+        self._states: list[Handle] | None = states
+
+    def states(self) -> list[Handle]:
+        return unless_closed(self._states)
+
+    def using(self, *operands: Array) -> Context:
+        """Return the context of a run that takes this state and these operands."""
+        self.states()
+        executor = self.context.executor
+        executor = executor_of(*operands, factor=executor) if operands else executor
+        return Context(executor, common_dtype(self, *operands), self.context.block, self)
+
+    @property
+    def closed(self) -> bool:
+        return self._states is None
+
+    def close(self) -> None:
+        self.context.executor.release(self._states or [])
+        self._states = None
+
+    def held(self) -> dict[str, int]:
+        """Return the bytes that are kept, by place."""
+        return self.context.executor.held(self.states())
+
+
+def by_columns(function: Callable[[Array], Array], b: Array, rows: int, factor: Context) -> Array:
+    """Apply a factor's `function` of columns, whose results have `rows`, to a stack as well."""
+    if b.ndim <= 2:
+        return function(b)
+    *batch, n, k = b.shape
+    executor = executor_of(b, factor=factor.executor)
+    if not b.size:
+        x = np.zeros_like(executor.meta(b.ndim, common_dtype(factor, b)), shape=(*batch, rows, k))
+        return asarray(x) if executor.as_dask else x
+    if is_dask(b):  # Reshaping must not join chunks.
+        b = b.rechunk((tuple(filter(None, b.chunks[0])), *[-1] * (b.ndim - 1)), method="tasks")
+    x = function(b.transpose(len(batch), *range(len(batch)), len(batch) + 1).reshape(n, -1))
+    x = x.reshape(rows, *batch, k).transpose(*range(1, len(batch) + 1), 0, len(batch) + 1)
+    return asarray(x) if executor.as_dask else x

@@ -1,0 +1,1 @@
+"""Cholesky, LU, QR and LDL, and the factors that callers keep."""

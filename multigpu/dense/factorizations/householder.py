@@ -1,0 +1,195 @@
+"""QR by blocks of Householder reflections, each in the compact WY form I - V T V^H.
+
+A factored column holds R, and under its diagonal block the rest of V. Its extra is V's top square
+above T.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from multigpu.backend.entries import copied
+from multigpu.backend.protocol import STRICTLY_LOWER, UPPER, WHOLE, Array, Backend
+from multigpu.dense.blas.combination import add_diagonal, load, part_of
+from multigpu.dense.blas.measures import diagonal_of, is_finite
+from multigpu.dense.blas.panels import Panel, broadcast_panel, extra_of, extras_for, gathered
+from multigpu.dense.blas.steps import Piece, Step, factorization_steps
+from multigpu.dense.blas.sweeps import Sweep, sides_for, substitute
+from multigpu.dense.factorizations.cholesky_qr import cholesky_qr
+from multigpu.dense.factorizations.triangles import Summary, Triangles, loaded
+from multigpu.dense.matrix.distributed import DistributedMatrix
+from multigpu.dense.matrix.grid import Grid
+from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.errors import out_of_range
+
+BY_PRODUCTS_FROM = {"cuda": 256}
+"""From this width a tall panel is quicker by `cholesky_qr`, which also shares the device with the
+updates. cuSOLVER takes some 25 microseconds for each column, and the whole device."""
+_LARGEST_T = 4
+
+
+@dataclass(frozen=True)
+class Reflection(Sweep):
+    """x = op(Q) x for the square Q, where each panel gives x = (I - V op(T) V^H) x."""
+
+    of_identity: bool = False
+    """Whether x starts as the identity, whose earlier columns a panel then leaves alone."""
+
+    def is_forward(self) -> bool:
+        return self.trans != "N"
+
+    def first_column(self, span: slice) -> int:
+        return span.start if self.of_identity else 0
+
+    def prepare(self, panel: Panel, x: Array, piece: Piece | None = None) -> Array:
+        backend, x_top, width = panel.backend, x[panel.beside_diagonal], panel.rest.shape[1]
+        inner, scaled = (backend.packed(width, x.shape[1], x.dtype) for _ in range(2))
+        backend.gemm(1, panel.rest, x[panel.beside_rest], 0, inner, trans_a="C")
+        backend.gemm(1, panel.extra[: len(x_top)], x_top, 1, inner, trans_a="C")
+        panel.column.allreduce(inner)
+        backend.gemm(1, panel.extra[width:], inner, 0, scaled, trans_a=self.trans)
+        return scaled
+
+    def apply(self, panel: Panel, x: Array, piece: Piece | None, scaled: Array) -> None:
+        x_top = x[panel.beside_diagonal]
+        panel.backend.gemm(-1, panel.extra[: len(x_top)], scaled, 1, x_top)
+        panel.backend.gemm(-1, panel.rest, scaled, 1, x[panel.beside_rest])
+
+
+def factor_in_place(a: DistributedMatrix) -> DistributedMatrix:
+    """Overwrite A with R and V, and return the panels' extras."""
+    extras, reflection = extras_for(a, squares=2), Reflection(True, "C")
+    for step in factorization_steps(a, "qr", lower=False):
+        # A[k:, k] = H[k] R[k, k]
+        step.factor(partial(_factor_panel, extras))
+        with step.task("broadcast"):
+            panel = broadcast_panel(a, step.span, extras=extras, diagonal=False)
+        # A[k:, k+1:] = H[k]^H A[k:, k+1:]
+        step.update(partial(reflection.apply, panel), partial(reflection.prepare, panel))
+    return extras
+
+
+def _factor_panel(extras: DistributedMatrix, step: Step) -> None:
+    a, backend, width = step.a, step.a.backend, step.span.stop - step.span.start
+    extra = backend.packed(2 * width, width, a.dtype)
+    with gathered(a, step.span) as panel, np.errstate(all="ignore"):
+        if panel is not None:
+            wide_enough = width >= BY_PRODUCTS_FROM.get(backend.name, math.inf)
+            if not (
+                wide_enough and len(panel) >= 3 * width and _by_products(backend, panel, extra)
+            ):
+                _by_columns(backend, panel, extra)
+    a.communicator.column.broadcast(extra, a.rows.owner(step.span.start))
+    backend.copy(extra, out=extra_of(extras, step.span, write=True))
+
+
+def _by_products(backend: Backend, panel: Array, extra: Array) -> bool:
+    """Find the one block reflection that takes a diagonal of signs S to the panel's Q, if safe.
+
+    It has V = Q - S and T = (I - Q[top]^H S)^-1, and is unitary to within |T|^2 epsilon (Sun and
+    Bischof, SIAM J. Matrix Anal. Appl. 16, 1995).
+    """
+    if not (factors := cholesky_qr(backend, panel, overwrite=False)):
+        return False
+    (q, r), xp = factors, backend.xp
+    width, index = len(r), xp.arange(len(r))
+    top, t, gram = extra[:width], extra[width:], backend.empty(width, width, r.dtype)
+    signs = xp.where(q.diagonal().real > 0, -1, 1).astype(r.dtype)
+    backend.copy(q[:width], out=top)
+    top[index, index] -= signs
+    # T = -S V[top]^-H = -S (V[top] V[top]^H)^-1 V[top]
+    backend.gemm(1, top, top, 0, gram, trans_b="C")
+    backend.copy(gram, out=t)
+    t[index, index] -= _LARGEST_T**-2
+    if backend.potrf(t) is not None or backend.potrf(gram) is not None:
+        return False
+    backend.copy(top, out=t)
+    backend.trsm(gram, t, lower=True)
+    backend.trsm(gram, t, lower=True, trans="C")
+    t.T[...] *= -signs
+    r.T[...] *= signs
+    backend.copy(r, out=panel[:width])
+    backend.copy(q[width:], out=panel[width:])
+    return True
+
+
+def _by_columns(backend: Backend, panel: Array, extra: Array) -> None:
+    tau = backend.geqrf(panel)
+    width, index = len(tau), backend.xp.arange(len(tau))
+    top, t, below = extra[:width], extra[width:], panel[width:]
+    backend.copy(panel[:width], out=top, band=STRICTLY_LOWER)
+    top[index, index] = 1
+    # T = (I + diag(tau) triu(V^H V, 1))^-1 diag(tau), which needs no division by tau
+    gram = backend.empty(width, width, tau.dtype)
+    backend.gemm(1, top, top, 0, gram, trans_a="C")
+    backend.gemm(1, below, below, 1, gram, trans_a="C")
+    gram.T[...] *= tau
+    backend.zero(t)
+    t[index, index] = tau
+    backend.trsm(gram, t, lower=False, unit=True)
+
+
+def thin_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
+    """Return Q and R of a tall matrix on one device, which is overwritten."""
+    if factors := cholesky_qr(backend, a, overwrite=True):
+        return factors
+    (m, n), xp = a.shape, backend.xp
+    extra, scaled = backend.empty(2 * n, n, a.dtype), backend.empty(n, n, a.dtype)
+    with np.errstate(all="ignore"):
+        _by_columns(backend, a, extra)
+    if not (xp.isfinite(a).all() and xp.isfinite(extra).all()):
+        raise out_of_range()
+    # Q = I[:, :n] - V T V[top]^H
+    q, r = xp.eye(n, m, dtype=a.dtype).T, copied(backend, a[:n], band=UPPER)
+    backend.gemm(1, extra[n:], extra[:n], 0, scaled, trans_b="C")
+    backend.copy(extra[:n], out=a[:n])
+    backend.gemm(-1, a, scaled, 1, q)
+    return q, r
+
+
+class Reflections(NamedTuple):
+    """A QR factorization with Q as its reflections, which lie under R in `triangle`."""
+
+    triangle: Triangles
+    extras: DistributedMatrix
+
+    @classmethod
+    def of(cls, grid: Grid, a: Tiled, name: str = "a") -> Reflections:
+        with loaded(grid, "qr", a, name, WHOLE) as (matrix, norm):
+            extras = factor_in_place(matrix)
+        # Reflections keep a column's length, so only one whose norm is near the limit overflows.
+        near_limit = norm > float(np.finfo(grid.dtype).max) / (8 * grid.placement.block)
+        if near_limit and not (is_finite(matrix) and is_finite(extras)):
+            raise grid.failure(out_of_range())
+        summary = Summary(norm, diagonal_of(matrix))
+        return cls(Triangles(matrix, summary, (Sweep(lower=False),)), extras)
+
+    @property
+    def summary(self) -> Summary:
+        return self.triangle.summary
+
+    def q(self, columns: int | None = None) -> DistributedMatrix:
+        """Return the reduced Q, or so many columns of the square one."""
+        a = self.triangle.matrix
+        x = sides_for(a, (len(a), min(a.shape) if columns is None else columns), a.grid.dtype)
+        add_diagonal(x, 1)
+        substitute(a, [Reflection(True, of_identity=True)], x, self.extras)
+        return x
+
+    def r(self) -> Term:
+        """The rows under the triangle are zero, and are left to the caller to crop."""
+        return Term(self.triangle.matrix, band=UPPER)
+
+    def times(self, c: Tiled, name: str, *, adjoint: bool) -> DistributedMatrix:
+        """Return Q c or Q^H c, for the reduced Q."""
+        a = self.triangle.matrix
+        x = sides_for(a, (len(a), c.shape[1]), a.grid.dtype)
+        load(c, name, x)
+        substitute(a, [Reflection(True, "C" if adjoint else "N")], x, self.extras)
+        crops = adjoint and len(a) > a.shape[1]
+        return part_of(x, slice(a.shape[1]), slice(None)) if crops else x

@@ -1,0 +1,162 @@
+"""Triangular factors on the ranks, and the solves with them, whatever made them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Band, DType, Trans
+from multigpu.batched.probes import PROBES, looks_singular, probes_for, scale_for
+from multigpu.dense.blas.combination import add, add_diagonal, load, on_host, part_of
+from multigpu.dense.blas.measures import diagonal_of
+from multigpu.dense.blas.permutation import permute_rows
+from multigpu.dense.blas.sweeps import Sweep, are_few, sides_for, substitute, transposed
+from multigpu.dense.matrix.chunks import Chunked
+from multigpu.dense.matrix.distributed import DistributedMatrix
+from multigpu.dense.matrix.distribution import Axis, Distribution
+from multigpu.dense.matrix.grid import Grid
+from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.errors import SingularMatrixError
+
+TAIL = 8192
+"""A lone GPU takes about so many last columns as one panel, since cuSOLVER is as fast there."""
+_MOST_WITH_PROBES = 64
+"""Beside more right-hand sides, cutting the probes off costs more than a sweep of their own."""
+
+
+class Summary(NamedTuple):
+    """What every rank and the caller know of a factor, on the host."""
+
+    norm: float
+    """The 1-norm of the matrix."""
+    diagonal: Array
+    pivots: Array = None
+    """Row i was swapped with row pivots[i]."""
+
+    def slogdet(self) -> tuple[np.inexact[Any], np.floating[Any]]:
+        """Return that of the diagonal, with the sign of the swaps."""
+        wide = self.diagonal.astype(np.result_type(self.diagonal, np.float64))
+        swaps = np.count_nonzero(self.pivots != np.arange(len(self.pivots)))
+        with np.errstate(divide="ignore"):
+            sign, log = (-1) ** (swaps % 2) * np.sign(wide).prod(), np.log(np.abs(wide)).sum()
+        return self.diagonal.dtype.type(sign + 0), self.diagonal.real.dtype.type(log)
+
+
+class Triangles(NamedTuple):
+    """A solve takes the rows of b in `order`, and then makes `sweeps` through `matrix`."""
+
+    matrix: DistributedMatrix
+    summary: Summary
+    sweeps: tuple[Sweep, ...]
+    order: Array = None
+
+    @classmethod
+    def as_given(
+        cls, grid: Grid, a: Tiled, band: Band, sweep: Sweep, name: str = "a", *, operation: str
+    ) -> Triangles:
+        """Copy a matrix that is triangular already."""
+        with loaded(grid, operation, a, name, band) as (matrix, norm):
+            diagonal = np.ones(min(a.shape)) if sweep.unit else diagonal_of(matrix)
+        return cls(matrix, Summary(norm, diagonal), (sweep,))
+
+    def solve(
+        self, b: Tiled | None, dtype: DType, trans: Trans = "N", least_rcond: float | None = None
+    ) -> tuple[DistributedMatrix, float | None]:
+        """Return op(A)^-1 b, or without b the inverse.
+
+        Given `least_rcond`, also return the reciprocal condition if it may be below that, or 1.
+        """
+        n, grid = min(self.matrix.shape), self.matrix.grid
+        count, checks = n if b is None else b.shape[1], bool(least_rcond and n)
+        rides = checks and count <= _MOST_WITH_PROBES and are_few(self.matrix, count + PROBES)
+        x = sides_for(self.matrix, (n, count + PROBES * rides), dtype)
+        if b is None:
+            add_diagonal(x, 1)
+        else:
+            load(b, "b", x)
+        if (zeros := np.flatnonzero(self.summary.diagonal == 0)).size:
+            raise grid.failure(SingularMatrixError(zeros[0]))
+        probes = probes_for(n, self.summary.norm, dtype) if checks else None
+        if rides:
+            add(Term(Chunked.replicated(probes), at=(0, count)), x)
+        self.sweep(x, trans)
+        if not (least_rcond and checks):
+            return x, None
+        probed = on_host(x, slice(count, x.shape[1])) if rides else self.on_host(probes, trans)
+        rcond = self._rcond(probed, trans, least_rcond)
+        return part_of(x, slice(n), slice(count)) if rides else x, rcond
+
+    def sweep(self, x: DistributedMatrix, trans: Trans = "N") -> None:
+        if trans == "N" and self.order is not None:
+            permute_rows(x, self.order)
+        substitute(self.matrix, self.sweeps if trans == "N" else transposed(self.sweeps, trans), x)
+        if trans != "N" and self.order is not None:
+            permute_rows(x, np.argsort(self.order))
+
+    def on_host(self, b: Array, trans: Trans) -> Array:
+        """Solve for a few columns that every rank has on its host."""
+        sides = Chunked.replicated(b)
+        x = sides_for(self.matrix, sides.shape, b.dtype, few=True)
+        add(Term(sides), x)
+        self.sweep(x, trans)
+        return on_host(x).reshape(b.shape)
+
+    def _rcond(self, probed: Array, trans: Trans, least: float) -> float:
+        """Only if the probes' solutions look bad does one solve with the adjoint follow."""
+        norm = self.summary.norm
+        scale = scale_for(norm, probed.dtype)
+        with np.errstate(all="ignore"):
+            sums = np.abs(probed).sum(axis=0, dtype=np.float64)
+            growth = float(sums.max() * (norm / scale))
+            if not looks_singular(growth, least):
+                return 1
+            if not math.isfinite(growth):
+                return 0
+            signs = np.nan_to_num(np.sign(probed[:, sums.argmax()]))
+            signs = scale * (signs.conj() if trans == "T" else signs)
+            largest = float(np.abs(self.on_host(signs, "C" if trans == "N" else "N")).max())
+        return scale / norm / largest if 0 < largest < math.inf else 0
+
+
+@contextmanager
+def loaded(
+    grid: Grid,
+    operation: str,
+    a: Tiled,
+    name: str,
+    band: Band,
+    dtype: DType | None = None,
+    blocked_from: int | None = None,
+) -> Iterator[tuple[DistributedMatrix, float]]:
+    """Yield a checked copy of `band` on the grid, to be factored in place, and its 1-norm.
+
+    With `blocked_from`, a lone device may take panels wider than a block. In the caller's process
+    one call of cuSOLVER is faster below that order, and one of LAPACK always.
+    """
+    distribution = _distribution(grid, a.shape, blocked_from)
+    matrix = DistributedMatrix.empty(grid, distribution, dtype, band=band)
+    at_once = grid.placement.whole and len(distribution.columns.owners) == 1
+    with grid.task(operation, "whole", 0) if at_once and blocked_from else nullcontext():
+        with grid.task(operation, "load", nbytes=2 * matrix.nbytes):
+            norm = load(a, name, matrix, band)
+        yield matrix, norm
+
+
+def _distribution(grid: Grid, shape: tuple[int, int], blocked_from: int | None) -> Distribution:
+    placement, (m, n) = grid.placement, shape
+    distribution = Distribution.cyclic(shape, placement.block, placement.grid)
+    if not blocked_from or grid.size > 1 or placement.asked:
+        return distribution
+    on_gpu = placement.backend == "cuda"
+    if placement.whole and m >= n and not (on_gpu and n >= blocked_from):
+        return Distribution.on_rank(shape, 0, 1)
+    # A wide panel, and the copies of it, must be a small part of what a device stores.
+    if not on_gpu or grid.paged or 64 * m * min(n, 2 * TAIL) > placement.capacity:
+        return distribution
+    tail = range(max(1, min(shape) - TAIL + 1), min(shape))
+    edges = tuple(edge for edge in distribution.columns.edges if edge not in tail)
+    return distribution._replace(columns=Axis(edges, (0,) * (len(edges) - 1), 1))

@@ -1,0 +1,186 @@
+"""The one form of a dense matrix that algorithms see."""
+
+from __future__ import annotations
+
+import copy
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from multigpu.backend.protocol import WHOLE, Array, Band, DType
+from multigpu.dense.matrix.distribution import Axis, Distribution, Tiling
+from multigpu.dense.matrix.grid import Grid
+from multigpu.dense.matrix.paging import Slab
+
+_WIDE_SLABS = 8
+"""Fewer would make larger products, but leave less to overlap with the communication."""
+_SLABS_PER_DEVICE = 16
+
+
+class DistributedMatrix:
+    """A distribution, and this rank's tiles as a local matrix. One device is the 1 x 1 grid.
+
+    The local matrix is cut into column-major slabs, at `row_cuts` and `column_cuts`. `local` takes
+    local indices, and the other methods global ones.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        distribution: Distribution,
+        dtype: DType,
+        cuts: tuple[Sequence[int], Sequence[int]],
+        slabs: list[Slab],
+        plain: bool = False,
+    ) -> None:
+        self.plain = plain
+        """Whether each slab is a contiguous block that nothing else refers to."""
+        self.distribution, self.dtype, self.slabs = distribution, dtype, slabs
+        self.rows, self.columns, self.shape = *distribution[:2], distribution.shape
+        self.row_cuts, self.column_cuts = cuts
+        self._join(grid)
+
+    def _join(self, grid: Grid) -> None:
+        self.grid, self.backend = grid, grid.backend
+        self.communicator = grid.view(self.distribution.grid)
+        self.q, self.p = divmod(grid.rank, self.rows.parts)
+
+    @classmethod
+    def empty(
+        cls,
+        grid: Grid,
+        distribution: Distribution,
+        dtype: DType | None = None,
+        *,
+        zeroed: bool = False,
+        band: Band | None = None,
+    ) -> DistributedMatrix:
+        """Allocate a slab for each block column, or for each block row of a tall matrix.
+
+        With `band` the matrix is one to be factored. Its columns are then padded for cuBLAS. Of a
+        triangle only the blocks that meet it are stored, and otherwise the slabs are wider.
+        """
+        (rows, columns, by_rows), dtype = distribution, dtype or grid.dtype
+        q, p = divmod(grid.rank, rows.parts)
+        height, own = rows.local(rows.size, p), columns.blocks(q)
+        row_cuts = _cuts(rows, rows.blocks(p), p) if by_rows else [0, height]
+        own = own[:: blocks_per_slab(grid, distribution, dtype) if band == WHOLE else 1]
+        column_cuts, slabs = _cuts(columns, own, q), []
+        for top, bottom in pairwise(row_cuts):
+            for block, across in zip(own, pairwise(column_cuts), strict=True):
+                if band and band.low >= 0:
+                    top = rows.local(block.start, p)
+                if band and band.high <= 0:
+                    bottom = rows.local(block.stop, p)
+                slabs.append(Slab(slice(top, bottom), slice(*across)))
+        for slab in () if grid.paged else slabs:
+            slab.device = (grid.backend.empty if band else grid.backend.packed)(*slab.shape, dtype)
+            if zeroed:
+                grid.backend.zero(slab.device)
+        return cls(grid, distribution, dtype, (row_cuts, column_cuts), slabs, plain=not band)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def height(self) -> int:
+        """The number of local rows."""
+        return self.row_cuts[-1]
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that this rank stores."""
+        return self.dtype.itemsize * sum(slab.shape[0] * slab.shape[1] for slab in self.slabs)
+
+    def rank_of(self, row: int, column: int) -> int:
+        return self.columns.owner(column) * self.rows.parts + self.rows.owner(row)
+
+    def array(self, slab: Slab, *, write: bool = False) -> Array:
+        return self.grid.pager.fetch(slab, self.dtype, write=write)
+
+    def local(self, rows: slice, columns: slice, *, write: bool = False) -> Array:
+        """Return a view of local entries. Across several slabs it is a copy, for reading only."""
+        slab = self._slab_at(rows.start, columns.start)
+        if rows.stop <= slab.rows.stop and columns.stop <= slab.columns.stop:
+            return _part(slab, self.array(slab, write=write), rows, columns)
+        if write:
+            raise ValueError("a view for writing must lie within one slab")
+        whole = Slab(rows, columns)
+        out = self.backend.empty(*whole.shape, self.dtype)
+        for slab in self.slabs:
+            down, across = overlap(rows, slab.rows), overlap(columns, slab.columns)
+            if down.start < down.stop and across.start < across.stop:
+                self.backend.copy(self.local(down, across), out=_part(whole, out, down, across))
+        return out
+
+    def view(self, rows: slice, columns: slice, *, write: bool = False) -> Array:
+        """Return those entries of a global region that this rank owns."""
+        down, across = self.rows.within(rows, self.p), self.columns.within(columns, self.q)
+        return self.local(down, across, write=write)
+
+    def tiling(self) -> Tiling:
+        return self.distribution.tiling()
+
+    def tile(self, rows: slice, columns: slice) -> Array:
+        """Return part of one of this rank's tiles from wherever it is, which may be the host."""
+        down, across = self.rows.within(rows, self.p), self.columns.within(columns, self.q)
+        slab = self._slab_at(down.start, across.start)
+        if slab.device is None and slab.host is not None:
+            return _part(slab, slab.host, down, across)
+        return self.local(down, across)
+
+    def diagonal_blocks(self, below: int = 0) -> Iterator[tuple[slice, slice]]:
+        """Yield this rank's squares along the diagonal that starts in row `below`."""
+        length = min(self.shape[0] - below, self.shape[1])
+        edges = {*(edge - below for edge in self.rows.edges), *self.columns.edges}
+        for start, stop in pairwise(sorted(edge for edge in edges if 0 <= edge <= length)):
+            if self.rank_of(start + below, start) == self.grid.rank:
+                yield slice(start + below, stop + below), slice(start, stop)
+
+    def is_stored_as(self, distribution: Distribution, dtype: DType) -> bool:
+        """Whether the slabs are the chunks of a caller's array with that distribution."""
+        return self.plain and self.dtype == dtype and self.distribution == distribution
+
+    def detached(self, *, on_host: bool) -> DistributedMatrix:
+        """Return the tiles without their run, to be kept for a later one."""
+        kept = copy.copy(self)
+        for name in ("grid", "backend", "communicator"):
+            vars(kept).pop(name, None)
+        kept.slabs = [slab.on_host() if on_host else replace(slab) for slab in self.slabs]
+        kept.plain = False
+        return kept
+
+    def attached(self, grid: Grid) -> DistributedMatrix:
+        """Return kept tiles as a matrix of this run, whose paging leaves the kept ones alone."""
+        matrix = self.detached(on_host=False)
+        matrix._join(grid)
+        return matrix
+
+    def _slab_at(self, row: int, column: int) -> Slab:
+        count = len(self.column_cuts) - 1
+        i = min(bisect_right(self.row_cuts, row), len(self.row_cuts) - 1) - 1
+        return self.slabs[i * count + min(bisect_right(self.column_cuts, column), count) - 1]
+
+
+def blocks_per_slab(grid: Grid, distribution: Distribution, dtype: DType) -> int:
+    """Count the block columns of a wide slab. All ranks get the same answer."""
+    rows, columns, _ = distribution
+    each = dtype.itemsize * rows.local(rows.size, 0) * columns.edges[1]
+    wanted = -(-len(columns.owners) // (_WIDE_SLABS * columns.parts))
+    return max(1, min(wanted, grid.placement.capacity // (_SLABS_PER_DEVICE * each + 1)))
+
+
+def overlap(one: slice, other: slice) -> slice:
+    return slice(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _cuts(axis: Axis, blocks: list[slice], part: int) -> list[int]:
+    return [*(axis.local(block.start, part) for block in blocks), axis.local(axis.size, part)]
+
+
+def _part(slab: Slab, array: Array, rows: slice, columns: slice) -> Array:
+    top, left = slab.rows.start, slab.columns.start
+    if rows.start < top:
+        raise ValueError("these entries lie outside the stored triangle")
+    return array[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]

@@ -1,0 +1,1 @@
+"""Linear systems, inverses and least squares, on top of the factorizations."""

@@ -1,0 +1,179 @@
+"""The singular value decomposition, in reduced form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import LOWER, Array, DType
+from multigpu.backend.select import to_host
+from multigpu.batched.chunk import Chunk
+from multigpu.batched.spreading import Each, over_stack
+from multigpu.dense.blas.combination import combine
+from multigpu.dense.checks import check_matrix
+from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.factorizations import qr
+from multigpu.dense.factorizations.tsqr import is_tall
+from multigpu.dense.matrix.chunks import Chunked
+from multigpu.dense.matrix.distributed import DistributedMatrix
+from multigpu.dense.matrix.grid import Grid
+from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.dense.run import Output
+from multigpu.dense.spectral import polar
+from multigpu.dense.spectral.polar_svd import Decomposition, by_polar
+from multigpu.dense.spectral.spectrum import gathered_on, held_by, largest_on_one_device
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.placement import Placement, Resources
+from multigpu.runtime.execution.retry import one_operation
+from multigpu.runtime.monitoring.telemetry import named
+
+_WORKSPACE = 10
+"""Beside the results, one device needs so many matrices: three copies, and cuSOLVER's seven."""
+
+
+@one_operation()
+def svd(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
+    """(u, s, vh) with ``a == (u * s) @ vh``, and s descending.
+
+    With k = min(m, n), the shapes are (..., m, k), (..., k) and (..., k, n). A tall or wide matrix
+    is first made square by QR. That is solved on one device if it fits, and else on all workers.
+
+    Parameters
+    ----------
+    a : (..., m, n)
+    block
+        The width of the block columns. Giving it spreads the matrix over all the workers.
+
+    Raises
+    ------
+    ValueError
+        If `a` holds NaN or infinity.
+    ConvergenceError
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> u, s, vh = mg.svd([[0, 2], [3, 0], [0, 0]])
+    >>> s, u.shape
+    (array([3., 2.]), (3, 2))
+    """
+    a = as_operand(a, "a")
+    context = Context.of(a, block=check_matrix(a, block, square=False, stack=True))
+    return _decompose(context, a, vectors=True)
+
+
+@one_operation()
+def svdvals(a: Any, *, block: int | None = None) -> Array:
+    """The descending singular values of a matrix, or of each one of a stack. See `svd`.
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> mg.svdvals([[0, 2], [3, 0]])
+    array([3., 2.])
+    """
+    a = as_operand(a, "a")
+    context = Context.of(a, block=check_matrix(a, block, square=False, stack=True))
+    return _decompose(context, a, vectors=False)[1]
+
+
+def _fits(devices: Resources | Placement, dtype: DType, order: int) -> bool:
+    return order <= largest_on_one_device(devices, dtype, _WORKSPACE + 3)
+
+
+def cost_of(context: Context, shape: tuple[int, int]) -> Cost:
+    """Return the cost of QR, unless the matrix is square, and then of the square one's SVD."""
+    k, m = sorted(shape)
+    fits = _fits(context.executor.resources(), context.dtype, k) and not context.spread
+    of_square = (0 if fits else polar.MATRICES) * k / max(m, 1)
+    flops = 6 * m * k**2 + (14 if fits else 2 * polar.SPLIT_FLOPS) * k**3
+    tall = is_tall((m, k), context.block)
+    return Cost((m, k), 1 + of_square, flops, "tall" if tall else "cubic" if fits else "everywhere")
+
+
+def _decompose(context: Context, a: Array, *, vectors: bool) -> tuple[Array, Array, Array]:
+    (m, n), k = a.shape[-2:], min(a.shape[-2:])
+    shapes = [(k,), (m, k), (k, n)][: 3 if vectors else 1]
+    fits = _fits(context.executor.resources(), context.dtype, max(m, n))
+    if a.ndim == 2 and k and (max(m, n) >= 2 * k or not fits or context.spread):
+        results = [Result(shapes[0], np.finfo(context.dtype).dtype), *map(Result, shapes[1:])]
+        function, cost = partial(_spread, vectors), cost_of(context, a.shape)
+        s, *pair = context.run("svd", function, a, cost=cost, results=results).arrays
+    else:
+        s, *pair = over_stack(
+            _svd, [a], vectors, results=[Each(shape, len(shape) == 1) for shape in shapes],
+            flops=_flops(m, n, vectors), workspace=_WORKSPACE * m * n, executor=context.executor,
+        )[0]  # fmt: skip
+    return (pair[0], s, pair[1]) if vectors else (None, s, None)
+
+
+def _flops(m: int, n: int, vectors: bool) -> float:
+    return (14 if vectors else 4) * max(m, n) * min(m, n) ** 2
+
+
+def _spread(vectors: bool, grid: Grid, a: Chunked) -> Output:
+    return Output(_through_qr(grid, a, vectors, decompose))
+
+
+def _through_qr(
+    grid: Grid, a: Chunked, vectors: bool, of_square: Callable[..., Decomposition]
+) -> list[Any]:
+    """Return s, and with `vectors` u and vh. Those of a wide matrix are terms."""
+    (m, n), wide = a.shape, a.shape[0] < a.shape[1]
+    factor = None
+    if m != n:
+        factor = qr.factor(grid, a.T, "the transpose of a") if wide else qr.factor(grid, a)
+    u, s, vh = of_square(grid, square_of(factor) if factor else a, vectors=vectors)
+    if u is None or vh is None:
+        return [s]
+    u = factor.times(u, "u", adjoint=False) if factor else u
+    return [s, Term(vh, trans="T"), Term(u, trans="T")] if wide else [s, u, vh]
+
+
+def square_of(factor: qr.Factored, *, transposed: bool = False) -> DistributedMatrix:
+    """Return the R of a tall matrix, or its transpose."""
+    stored = factor.triangle.matrix
+    term = Term(stored, trans="T", band=LOWER) if transposed else factor.r()
+    return combine(stored.grid, (stored.shape[1], stored.shape[1]), term)
+
+
+def decompose(grid: Grid, a: Tiled, *, vectors: bool) -> Decomposition:
+    """Decompose a square matrix, on the first rank if it fits there and need not be spread."""
+    n, placement = a.shape[0], grid.placement
+    if n and (placement.asked or not _fits(placement, grid.dtype, n)):
+        return by_polar(grid, a, vectors=vectors)
+    whole, s, pair = gathered_on(grid, a, 0), np.zeros(n, np.finfo(grid.dtype).dtype), [None, None]
+    if whole is not None:
+        with grid.task("svd", "stack"):
+            (values, *pair), _ = _svd(Chunk(grid.backend, (), (), grid.dtype), vectors, whole)
+            grid.counter.add_flops(grid, _flops(n, n, vectors))
+            s[:] = to_host(values)
+    grid.world.broadcast(s, 0)
+    if not vectors:
+        return None, s, None
+    return held_by(grid, 0, pair[0], a.shape), s, held_by(grid, 0, pair[1], a.shape)
+
+
+@named("svd")
+def _svd(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
+    backend, a = chunk.backend, chunk.load("a", a)
+    (count, m, n), k, real = a.shape, min(a.shape[1:]), np.finfo(a.dtype).dtype
+    if not a.size:
+        u, s, vh = chunk.empty(m, k), backend.xp.empty((count, k), real), chunk.empty(k, n)
+    else:
+        scales = chunk.normalize(a)
+        a = chunk.copied(a.swapaxes(1, 2)) if m < n else a
+        u, s, vh, declined = backend.svd_stack(a, vectors=vectors)
+        for i in declined:  # These are large, and close to singular.
+            grid = Grid.alone(backend, a[i].shape, a.dtype)
+            values, *pair = _through_qr(grid, Chunked.replicated(a[i]), vectors, by_polar)
+            s[i] = backend.asarray(values)
+            for out, x in zip((u, vh), pair, strict=False):
+                out[i] = x.array(x.slabs[0])
+        s = s * scales[:, None]
+        if vectors and m < n:
+            u, vh = vh.swapaxes(1, 2), u.swapaxes(1, 2)
+    return [chunk.shaped(x) for x in (s, u, vh)[: 3 if vectors else 1]], None
