@@ -12,6 +12,7 @@ from distributed import Client, default_client, futures_of
 
 from multigpu.backend.protocol import BackendName
 from multigpu.errors import WorkerLostError
+from multigpu.runtime import dask_compat
 from multigpu.runtime.cluster.plugin import BackendPlugin, ask
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import is_dask
@@ -95,7 +96,7 @@ class Cluster(Described):
 
     def _facts(self) -> Facts:
         title = "multigpu.Cluster"
-        if self.client.status != "running":
+        if not dask_compat.is_running(self.client):
             return Facts(title, {"state": "closed"})
         try:
             metrics = self._workers.metrics()
@@ -139,7 +140,7 @@ def workers_of(client: Client, stall_timeout: float = STALL_TIMEOUT) -> Workers:
 def current_workers(*operands: object) -> Workers | None:
     """The latest cluster, unless Dask has had a newer default client since."""
     default = _default_client()
-    if _latest and _latest[1] is default and _latest[0].client.status == "running":
+    if _latest and _latest[1] is default and dask_compat.is_running(_latest[0].client):
         return _latest[0]
     if default:
         return workers_of(default)
@@ -165,6 +166,6 @@ def gpu_cluster_is_up() -> bool:
     """As far as is known, without asking any worker."""
     client = _latest[0].client if _latest else _default_client()
     workers = getattr(client, "multigpu_workers", None)
-    if workers is None or workers.client.status != "running":
+    if workers is None or not dask_compat.is_running(workers.client):
         return False
     return any(worker["backend"] == "cuda" for worker in workers.known.values())

@@ -6,14 +6,13 @@ import logging
 import math
 import warnings
 from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any, Literal
 
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
-from distributed.deploy import Cluster as BaseCluster
 
 from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.runtime import dask_compat
 from multigpu.runtime.cluster.cluster import (
     STALL_TIMEOUT,
     Cluster,
@@ -82,7 +81,7 @@ def start(
     arguments = workers, gpus, device_memory_limit, protocol, stall_timeout, options
     if _started:
         (previous, cluster), _started = _started, None
-        if previous == arguments and cluster.client.status == "running":
+        if previous == arguments and dask_compat.is_running(cluster.client):
             _started = previous, cluster
             return cluster
         cluster.close()
@@ -138,18 +137,7 @@ def _check_ucx(gpus: int) -> None:
     )
 
 
-class _Patient:
-    """Leaves dead workers to their nannies.
-
-    Dask closes a nanny for good if its worker is absent 15 s after a death, which is so if it is
-    slow to restart, or has just died again.
-    """
-
-    def _update_worker_status(self, op: str, msg: Any) -> None:
-        BaseCluster._update_worker_status(self, op, msg)
-
-
-class _CpuCluster(_Patient, LocalCluster):
+class _CpuCluster(dask_compat.KeepsNannies, LocalCluster):
     pass
 
 
@@ -161,23 +149,12 @@ def _cpu_cluster(workers: int, settings: dict[str, Any]) -> tuple[Any, BackendPl
 def _gpu_cluster(
     workers: int | None, gpus: int, device_memory_limit: object, settings: dict[str, Any]
 ) -> tuple[Any, BackendPlugin]:
-    from dask_cuda import LocalCUDACluster
-
-    class SharingCluster(_Patient, LocalCUDACluster):
-        """Deals the GPUs to any number of workers, where Dask-CUDA stops at one each."""
-
-        def new_worker_spec(self) -> dict[int, Any]:
-            rank = min(set(range(len(self.worker_spec) + 1)) - set(self.worker_spec))
-            devices = self.cuda_visible_devices
-            others = dict.fromkeys(set(devices) - {devices[rank % len(devices)]})
-            only_that_one_free = SimpleNamespace(**{**vars(self), "worker_spec": others})
-            (spec,) = LocalCUDACluster.new_worker_spec(only_that_one_free).values()
-            return {rank: spec}
-
     if (devices := settings.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = len(devices.split(",") if isinstance(devices, str) else devices)
     workers = workers or gpus
     share = _POOL_SHARE / math.ceil(workers / gpus)
     limit = _SPILL_SHARE * share if device_memory_limit == "auto" else device_memory_limit
-    cluster = SharingCluster(n_workers=workers, device_memory_limit=limit, **settings)
+    cluster = dask_compat.sharing_cuda_cluster(
+        n_workers=workers, device_memory_limit=limit, **settings
+    )
     return cluster, BackendPlugin(gpu_share=share)

@@ -20,6 +20,7 @@ from tornado.ioloop import PeriodicCallback
 from multigpu.backend.cpu import process
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU, backend_of, cuda_backend
+from multigpu.runtime import dask_compat
 from multigpu.runtime.comm import nccl
 from multigpu.runtime.comm.control_channel import ControlChannel
 from multigpu.runtime.data import payload
@@ -46,22 +47,20 @@ class BackendPlugin(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         self._worker = worker
         self.recorder, self.channel = Recorder(), ControlChannel(worker)
+        dask_compat.name_recipients(worker)
         self._reported: set[object] = set()
         self.backend: Backend = CPU
-        if any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values()):
-            from dask_cuda.is_device_object import is_device_object
-
+        if dask_compat.is_cuda_worker(worker):
             self.backend = backend = cuda_backend()
             backend.serve(self._gpu_share)
-            is_device_object.register(DevicePayload)(DevicePayload.is_on_gpu)
+            dask_compat.register_device_type(DevicePayload, DevicePayload.is_on_gpu)
         elif self._blas_threads:
             process.tune(self._blas_threads)
-        if worker.nanny and threading.current_thread() is threading.main_thread():
+        if dask_compat.has_nanny(worker) and threading.current_thread() is threading.main_thread():
             # Jupyter and terminals interrupt a whole process group. Stopping is the nanny's job.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._transfers, self._identity = Transfers(worker), self.identity()
-        # A new dict, since a heartbeat may be in the middle of the old one.
-        worker.metrics = {**worker.metrics, METRIC: self._metrics}
+        dask_compat.set_metric(worker, METRIC, self._metrics)
         self._chores = PeriodicCallback(self._tidy, _TIDY_MILLISECONDS)
         self._chores.start()
         logging.getLogger("distributed.worker").addFilter(self._is_news)
@@ -69,7 +68,7 @@ class BackendPlugin(WorkerPlugin):
     def teardown(self, worker: Worker) -> None:
         logging.getLogger("distributed.worker").removeFilter(self._is_news)
         self._chores.stop()
-        worker.metrics = {name: f for name, f in worker.metrics.items() if name != METRIC}
+        dask_compat.set_metric(worker, METRIC, None)
         self.channel.close()
         nccl.disconnect()
         self.backend.close()
@@ -95,10 +94,9 @@ class BackendPlugin(WorkerPlugin):
 
     def _is_news(self, record: logging.LogRecord) -> bool:
         """Our tasks' errors reach the caller, so Dask need not log them too."""
-        if isinstance(record.args, tuple) and str(record.msg).startswith("Compute Failed"):
-            with suppress(KeyError):
-                self._reported.remove(record.args[0])
-                return False
+        with suppress(KeyError):
+            self._reported.remove(dask_compat.failed_task_in(record))
+            return False
         return True
 
     def memory_budget(self) -> MemoryBudget:
@@ -156,7 +154,9 @@ class BackendPlugin(WorkerPlugin):
             self._reported.add(key)
             traceback.clear_frames(error.__traceback__)
             # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
-            self._worker.loop.add_callback(self._worker.loop.call_later, 0.5, gc.collect)
+            loop = dask_compat.loop_of(self._worker)
+            with suppress(RuntimeError):  # The worker may have closed its loop.
+                loop.call_soon_threadsafe(loop.call_later, 0.5, gc.collect)
             raise
         if work:
             self.recorder.add(label, task_name(function), started, work, timer)
@@ -172,7 +172,7 @@ def _payloads(args: Iterable[object]) -> Iterator[DevicePayload]:
 
 
 def plugin_of(worker: Worker) -> BackendPlugin:
-    return worker.plugins[BackendPlugin.name]
+    return dask_compat.plugin_named(worker, BackendPlugin.name)
 
 
 def run_task(label: Label, work: Work | None, function: Callable[..., Any], *args: object) -> Any:

@@ -12,11 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 from distributed import Worker
-from distributed.comm import connect
-from distributed.core import Status
 from distributed.protocol import to_serialize
 
 from multigpu.errors import WorkerLostError
+from multigpu.runtime import dask_compat
 from multigpu.runtime.comm.mailbox import Mailbox, Post, Topic
 
 _HANDLER = "multigpu_channel"
@@ -33,7 +32,7 @@ class ControlChannel:
         self._peers: dict[str, set[str]] = {}
         """For each remembered run, the workers that it is known to depend on."""
         self._links: dict[str, tuple[asyncio.Queue[Any], asyncio.Task[None]]] = {}
-        worker.handlers[_HANDLER] = self._receive
+        dask_compat.accept_streams(worker, _HANDLER, self._receive)
 
     def open(self, job: str, addresses: Sequence[str], rank: int) -> tuple[Mailbox, Post]:
         """The mailbox of this worker's rank in a run, and its way of sending."""
@@ -83,13 +82,12 @@ class ControlChannel:
 
     async def _carry(self, address: str, outbox: asyncio.Queue[Any]) -> None:
         async def write_all() -> None:
-            await comm.write({"op": _HANDLER, "reply": False, "origin": self._worker.address})
             while True:
                 await comm.write(await outbox.get())
 
         try:
             with suppress(Exception):
-                comm = await connect(address, **self._worker.connection_args)
+                comm = await dask_compat.open_stream(self._worker, address, _HANDLER)
                 try:
                     # The peer never answers, so the read ends only when the connection closes.
                     async with asyncio.TaskGroup() as both:
@@ -101,7 +99,7 @@ class ControlChannel:
             del self._links[address]
             self._lose(address)
 
-    async def _receive(self, comm: Any, origin: str) -> Status:
+    async def _receive(self, comm: Any, origin: str) -> None:
         try:
             with suppress(Exception):
                 while True:
@@ -109,7 +107,6 @@ class ControlChannel:
         finally:
             comm.abort()
             self._lose(origin)
-        return Status.dont_reply
 
     def _deliver(self, origin: str, letter: dict[str, Any]) -> None:
         (job, sender, topic), body = letter["to"], letter["body"]

@@ -9,6 +9,7 @@ from distributed import Worker
 from multigpu.backend.protocol import Backend, Memory
 from multigpu.backend.select import CPU
 from multigpu.errors import OutOfMemoryError
+from multigpu.runtime.dask_compat import host_memory_limit, spill_limit
 
 _PAUSE_FRACTION = 0.8
 """Dask pauses a worker at this fraction of its memory limit."""
@@ -33,14 +34,9 @@ class MemoryBudget(NamedTuple):
 
 def memory_of(worker: Worker, backend: Backend) -> Memory:
     used, free = backend.memory()
-    if backend is CPU and (limit := worker.memory_manager.memory_limit):
+    if backend is CPU and (limit := host_memory_limit(worker)):
         free = min(free, max(0, int(_PAUSE_FRACTION * limit) - used))
     return Memory(used, free)
-
-
-def spill_limit(worker: Worker) -> int:
-    """Dask-CUDA's `device_memory_limit`, or 0."""
-    return int(getattr(getattr(worker.data, "device_buffer", None), "n", 0))
 
 
 def budget_of(worker: Worker, backend: Backend) -> MemoryBudget:

@@ -11,6 +11,7 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import backend_of, gpu_of, is_cupy
+from multigpu.runtime.dask_compat import meta_of
 
 _PYTHON_SCALARS = (bool, int, float, complex)
 
@@ -28,7 +29,7 @@ def as_operand(x: Any, name: str) -> Array:
     if is_dask(x):
         if any(math.isnan(size) for size in x.shape):
             raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
-        _refuse_sparse_or_masked(x._meta, name)
+        _refuse_sparse_or_masked(meta_of(x), name)
     elif gpu_of(x) is not None:
         x = backend_of(x).asarray(x)
     else:

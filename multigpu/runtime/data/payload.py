@@ -17,11 +17,11 @@ import numpy as np
 from dask.sizeof import sizeof
 from distributed.comm import get_address_host
 from distributed.protocol import dask_deserialize, dask_serialize
-from distributed.protocol.cuda import cuda_deserialize, cuda_dumps, cuda_loads, cuda_serialize
 
 from multigpu.backend.protocol import Array, is_column_major
 from multigpu.backend.select import cuda_backend, gpu_of, to_host
 from multigpu.errors import WorkerLostError
+from multigpu.runtime import dask_compat
 
 ipc_hosts: set[str] = set()
 """The hosts on which every worker has read this process's probe. Kept by `links`."""
@@ -98,18 +98,21 @@ def _loads(frames: Frames, on_device: list[Array]) -> Any:
 
 @dask_serialize.register(DevicePayload)
 def _serialize(payload: DevicePayload, context: Header | None = None) -> tuple[Header, Frames]:
-    recipient = (context or {}).get("recipient", {}).get("address")  # none when spilling
+    recipient = dask_compat.recipient_of(context)
     by_ipc = recipient is not None and get_address_host(recipient) in ipc_hosts
     on_device: list[Array] = []
     frames = _dumps(payload, on_device)
     ipc = cuda_backend().ipc if by_ipc else None
     stand_ins = [(ipc and ipc.issue(array)) or to_host(array) for array in on_device]
-    return {"split": len(frames), "sent": bool(recipient)}, frames + _dumps(stand_ins, [])
+    header = {"split": len(frames), "sent": bool(recipient), dask_compat.UPLOAD: True}
+    return header, frames + _dumps(stand_ins, [])
 
 
 @dask_deserialize.register(DevicePayload)
 def _deserialize(header: Header, frames: Frames) -> DevicePayload:
     ours, theirs = frames[: header["split"]], frames[header["split"] :]
+    if not header[dask_compat.UPLOAD]:
+        return _loads(ours, _loads(theirs, []))
     try:
         on_device = [_to_device(stand_in) for stand_in in _loads(theirs, [])]
     except Exception as error:
@@ -134,18 +137,20 @@ def _to_device(stand_in: Any) -> Array:
     return array
 
 
-@cuda_serialize.register(DevicePayload)
+@dask_compat.cuda_serialize.register(DevicePayload)
 def _serialize_for_ucx(payload: DevicePayload) -> tuple[Header, Frames]:
     if not payload.is_on_gpu():
         raise NotImplementedError("so Dask tries its next serializer")
     on_device: list[Array] = []
     frames = _dumps(payload, on_device)
-    packed = [cuda_dumps(_compact(array, cuda_backend().xp)) for array in on_device]
+    packed = [dask_compat.cuda_dumps(_compact(array, cuda_backend().xp)) for array in on_device]
     return {"arrays": [header for header, _ in packed]}, [frame for _, (frame,) in packed] + frames
 
 
-@cuda_deserialize.register(DevicePayload)
+@dask_compat.cuda_deserialize.register(DevicePayload)
 def _deserialize_from_ucx(header: Header, frames: Frames) -> DevicePayload:
-    on_device = [cuda_loads(array, [frames[i]]) for i, array in enumerate(header["arrays"])]
+    on_device = [
+        dask_compat.cuda_loads(array, [frames[i]]) for i, array in enumerate(header["arrays"])
+    ]
     received["ucx"] += sum(array.nbytes for array in on_device)
     return _loads(frames[len(on_device) :], on_device)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
-import time
+from contextlib import suppress
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
 from multigpu.errors import WorkerLostError
+from multigpu.runtime import dask_compat
 from multigpu.runtime.execution.gang_lock import GangLock
 from multigpu.runtime.monitoring.metrics import METRIC
 
@@ -33,73 +33,65 @@ class Supervisor(SchedulerPlugin):
         if finish in ("memory", "erred"):
             self.finished += 1
         elif finish == "no-worker":
-            self._scheduler.loop.add_callback(self._settle, key)
-        elif finish == "waiting" and self._blame(key):
-            self._scheduler.loop.add_callback(self._pass_on_failure, key)
-
-    def _blame(self, key: object) -> Any:
-        task = self._scheduler.tasks.get(key)
-        inputs = task.dependencies if task and task.state == "waiting" else ()
-        return next((other.exception_blame for other in inputs if other.state == "erred"), None)
+            dask_compat.loop_of(self._scheduler).call_soon(self._settle, key)
+        elif finish == "waiting" and dask_compat.failed_input(self._scheduler, key):
+            dask_compat.loop_of(self._scheduler).call_soon(self._pass_on_failure, key)
 
     def _pass_on_failure(self, key: object) -> None:
-        """Dask also lets a lost result wait for ever for an input that had failed before."""
-        if blame := self._blame(key):
-            self._scheduler.tasks[key].exception_blame = blame
-            self._scheduler.transitions({key: "erred"}, f"multigpu-input-failed-{time.time()}")
+        """Fail a lost result whose input had failed earlier, which Dask would leave waiting."""
+        if culprit := dask_compat.failed_input(self._scheduler, key):
+            dask_compat.fail_because_of(self._scheduler, key, culprit)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        for task in list(scheduler.unrunnable):  # those that were waiting for it to unpause
-            self._settle(task.key)
+        # Some of these tasks may have been waiting for that worker to end a pause.
+        for key in dask_compat.unrunnable_keys(scheduler):
+            self._settle(key)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self.gang_lock.end_all_of(client)
 
     def _settle(self, key: object) -> None:
-        scheduler = self._scheduler
-        task = scheduler.tasks.get(key)
-        if task is None or task.state != "no-worker" or not _pin(task):
+        """Move or fail one of our tasks, if all the workers that it is pinned to have gone."""
+        if not (found := dask_compat.stranded(self._scheduler, key)):
             return
-        wanted = task.worker_restrictions
-        if not wanted or any(address in scheduler.workers for address in wanted):
-            return
-        stimulus = f"multigpu-worker-lost-{time.time()}"
-        if _pin(task) == MOVABLE:
-            task.worker_restrictions = None
-            scheduler.transitions({key: "processing"}, stimulus)
-            return
-        error = WorkerLostError(
-            f"worker {', '.join(wanted)} has gone, and its part of this result with it; "
-            "run the operation again"
-        )
-        following = scheduler.transition(
-            key, "erred", exception=pickle.dumps(error), cause=key, stimulus_id=stimulus
-        )
-        scheduler.transitions(following, stimulus)
+        workers, annotations = found
+        if annotations.get(ANNOTATION) == MOVABLE:
+            dask_compat.run_anywhere(self._scheduler, key)
+        elif annotations.get(ANNOTATION) == FIXED:
+            error = WorkerLostError(
+                f"worker {', '.join(workers)} has gone, and its part of this result with it; "
+                "run the operation again"
+            )
+            dask_compat.fail_task(self._scheduler, key, error)
 
 
-def _pin(task: Any) -> str | None:
-    return (task.annotations or {}).get(ANNOTATION)
+def _supervisor_of(scheduler: Scheduler) -> Supervisor:
+    return dask_compat.plugin_named(scheduler, Supervisor.name)
 
 
 async def acquire_gang_lock(job: str, client: str, dask_scheduler: Scheduler) -> None:
-    if client in dask_scheduler.clients:
-        await dask_scheduler.plugins[Supervisor.name].gang_lock.take(job, client)
+    if dask_compat.is_connected(dask_scheduler, client):
+        await _supervisor_of(dask_scheduler).gang_lock.take(job, client)
 
 
 def release_gang_lock(job: str, dask_scheduler: Scheduler) -> None:
-    dask_scheduler.plugins[Supervisor.name].gang_lock.end(job)
+    _supervisor_of(dask_scheduler).gang_lock.end(job)
 
 
 def progress(patience: float, dask_scheduler: Scheduler) -> tuple[int, bool, list[str]]:
-    """For `Client.run_on_scheduler`: a count of finished tasks and of loops' reports; whether a
-    live worker runs a task of the user's, which may rightly take any time; and the workers."""
+    """Tell the watchdog, through `Client.run_on_scheduler`, whether the cluster is advancing.
+
+    Returns a count of finished tasks and of loops' reports, whether a live worker is running a
+    task of the user's (which may rightly take any time), and the workers' addresses.
+    """
+    workers = dask_compat.worker_states(dask_scheduler)
     busy = any(
-        _pin(task) != FIXED
-        for worker in dask_scheduler.workers.values()
-        if time.time() - worker.last_seen < patience
-        for task in worker.executing
+        annotations.get(ANNOTATION) != FIXED
+        for worker in workers.values()
+        if worker.silent < patience
+        for annotations in worker.executing
     )
-    supervisor = dask_scheduler.plugins.get(Supervisor.name)
-    reports = (w.metrics.get(METRIC, {}).get("reports", 0) for w in dask_scheduler.workers.values())
-    return getattr(supervisor, "finished", 0) + sum(reports), busy, list(dask_scheduler.workers)
+    count = sum(worker.metrics.get(METRIC, {}).get("reports", 0) for worker in workers.values())
+    with suppress(KeyError):  # The first waits come before the supervisor is registered.
+        count += _supervisor_of(dask_scheduler).finished
+    return count, busy, list(workers)

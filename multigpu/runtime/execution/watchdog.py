@@ -14,6 +14,7 @@ import distributed
 from distributed import Client, Future, KilledWorker
 
 from multigpu.errors import WorkerLostError
+from multigpu.runtime import dask_compat
 from multigpu.runtime.execution.supervisor import progress
 from multigpu.runtime.monitoring.activity import check_cancelled
 
@@ -30,11 +31,11 @@ class Watchdog:
         async def on_loop() -> Any:
             return await call()  # there, the client's methods return awaitables
 
-        if self._client.status != "running":
+        if not dask_compat.is_running(self._client):
             raise WorkerLostError(
                 "the cluster is closed, or its scheduler has gone; start or connect again"
             )
-        return asyncio.run_coroutine_threadsafe(on_loop(), self._client.loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(on_loop(), dask_compat.loop_of(self._client))
 
     def call(self, call: Callable[[], Awaitable[Any]], needs: Collection[str] = ()) -> Any:
         """The result of a client method, such as ``lambda: client.gather(future)``.
@@ -126,8 +127,8 @@ def _lost_data(detail: object) -> WorkerLostError:
 def _as_ours(error: BaseException) -> BaseException:
     if isinstance(error, KilledWorker):
         return WorkerLostError(f"workers keep dying; see their logs, or use more memory ({error})")
-    if type(error) is RuntimeError and str(error) == "Worker holding Actor was lost":
-        return _lost_data("an earlier step failed")  # as Dask words it for any stored result
+    if dask_compat.reports_lost_result(error):
+        return _lost_data("an earlier step failed")
     # Raising the future's own exception would tie the caller's arrays into a cycle with it.
     with suppress(Exception):
         return copy.copy(error).with_traceback(error.__traceback__)

@@ -12,7 +12,8 @@ from typing import Any
 from distributed import Scheduler, Worker
 
 from multigpu.backend.protocol import Backend
-from multigpu.runtime.data.memory_budget import memory_of, spill_limit
+from multigpu.runtime import dask_compat
+from multigpu.runtime.data.memory_budget import memory_of
 from multigpu.runtime.monitoring.telemetry import HISTORY, Recorder
 
 METRIC = "multigpu"
@@ -22,28 +23,14 @@ class Transfers:
     """What a worker has fetched from others. Dask's own log keeps only the last thousand."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._last = worker, (worker.transfer_incoming_log or [None])[-1]
+        self._source = dask_compat.TransferLog(worker)
         self.log: deque[dict[str, Any]] = deque(maxlen=HISTORY)
         self.bytes = 0
 
     def collect(self) -> None:
-        new = []
-        for entry in reversed(self._worker.transfer_incoming_log):
-            if entry is self._last:
-                break
-            new.append(entry)
-        for entry in reversed(new):
-            self._last, self.bytes = entry, self.bytes + entry["total"]
-            started = entry["start"] - self._worker.scheduler_delay  # by this host's clock
-            seconds = entry["stop"] - entry["start"]
-            self.log.append(
-                {
-                    "started": started,
-                    "seconds": seconds,
-                    "bytes": entry["total"],
-                    "source": entry["who"],
-                }
-            )
+        for transfer in self._source.read():
+            self.bytes += transfer["bytes"]
+            self.log.append(transfer)
 
 
 def metrics_of(
@@ -54,8 +41,8 @@ def metrics_of(
         "time": time.time(),
         "utilisation": backend.utilisation(),
         "used": used,
-        "limit": min(used + free, spill_limit(worker) or used + free),
-        "spilled": _spilled(worker),
+        "limit": min(used + free, dask_compat.spill_limit(worker) or used + free),
+        "spilled": dask_compat.spilled_bytes(worker),
         "flops": flops,
         "received": transfers.bytes + recorder.received,
         "jobs": jobs,
@@ -63,21 +50,11 @@ def metrics_of(
     }
 
 
-def _spilled(worker: Worker) -> int:
-    """From a GPU to the host or further, and from a CPU worker to disk."""
-    data, tasks = worker.data, worker.state.tasks
-    if not hasattr(data, "device_keys"):
-        return int(getattr(getattr(data, "spilled_total", None), "memory", 0))
-    away = data.device_keys - data.device.keys()
-    return sum(tasks[key].get_nbytes() for key in away if key in tasks)
-
-
 def gather_metrics(dask_scheduler: Scheduler) -> dict[str, dict[str, Any]]:
-    """By address: the worker's name, its seconds of silence, and its vitals if it has sent any."""
-    now = time.time()
+    """Return each worker's name, seconds of silence and latest metrics, if any, by address."""
     return {
-        address: {"worker": str(w.name), "silent": now - w.last_seen, **w.metrics.get(METRIC, {})}
-        for address, w in dask_scheduler.workers.items()
+        address: {"worker": w.name, "silent": w.silent, **w.metrics.get(METRIC, {})}
+        for address, w in dask_compat.worker_states(dask_scheduler).items()
     }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,6 +12,7 @@ from distributed import Scheduler, futures_of
 
 from multigpu.backend.protocol import Array
 from multigpu.errors import WorkerLostError
+from multigpu.runtime import dask_compat
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.monitoring.activity import Operation, latest
 from multigpu.runtime.monitoring.formatting import Facts, holdings, timing
@@ -26,11 +26,8 @@ def held_by_workers(team: Workers, futures: Sequence[Any]) -> dict[str, int]:
 
 
 def _held(keys: list[Any], dask_scheduler: Scheduler) -> dict[str, int]:
-    held = Counter[str]()
-    for task in filter(None, map(dask_scheduler.tasks.get, keys)):
-        for worker in task.who_has or ():
-            held[f"worker {worker.name}"] += task.get_nbytes()
-    return dict(sorted(held.items(), key=lambda item: (len(item[0]), item[0])))
+    held = dask_compat.bytes_held(dask_scheduler, keys)
+    return {f"worker {name}": held[name] for name in sorted(held, key=lambda n: (len(n), n))}
 
 
 def with_display(array: Array, team: Workers) -> Array:
