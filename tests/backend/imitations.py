@@ -1,0 +1,49 @@
+"""Stand-ins for NVIDIA's libraries, which imitate machines that the tests do not run on."""
+
+import importlib.util
+import sys
+from types import SimpleNamespace
+
+from multigpu.backend.cuda import nvml
+
+
+def load(monkeypatch, name, imports):
+    """Return a private copy of a CUDA backend module, whose imports are replaced by `imports`."""
+    spec = importlib.util.find_spec(f"multigpu.backend.cuda.{name}")
+    module = importlib.util.module_from_spec(spec)
+    with monkeypatch.context() as patch:
+        for imported, imitation in imports.items():
+            patch.setitem(sys.modules, imported, imitation)
+        spec.loader.exec_module(module)
+    return module
+
+
+class NVMLError(Exception):
+    pass
+
+
+def imitate_nvml(monkeypatch, cards):
+    """`cards` maps each bus id to a dict of `links` (up or not) and `mig`, or to None if hidden."""
+
+    def handle(bus):
+        if cards.get(bus) is None:
+            raise NVMLError("no permission")
+        return bus
+
+    def link_state(bus, link):
+        if link >= len(cards[bus].get("links", ())):
+            raise NVMLError("not supported")
+        return int(cards[bus]["links"][link])
+
+    pynvml = SimpleNamespace(
+        NVMLError=NVMLError,
+        NVML_NVLINK_MAX_LINKS=18,
+        nvmlDeviceGetCount=lambda: len(cards),
+        nvmlDeviceGetHandleByIndex=lambda index: handle(list(cards)[index]),
+        nvmlDeviceGetHandleByPciBusId=handle,
+        nvmlDeviceGetUUID=lambda bus: f"GPU-{bus}",
+        nvmlDeviceGetMigMode=lambda bus: [cards[bus].get("mig", 0), 0],
+        nvmlDeviceGetNvLinkState=link_state,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
+    monkeypatch.setattr(nvml, "_started", lambda: pynvml)
