@@ -17,6 +17,7 @@ from multigpu.backend.cuda import (
     blas,
     eigh,
     expm,
+    inventory,
     lapack,
     matrices,
     nvml,
@@ -95,7 +96,8 @@ class CudaBackend:
 
     def describe(self) -> dict[str, str]:
         name = cupy.cuda.runtime.getDeviceProperties(self.device)["name"].decode()
-        return {"name": name, "id": cupy.cuda.Device(self.device).pci_bus_id}
+        bus = cupy.cuda.Device(self.device).pci_bus_id
+        return {"name": name, "id": inventory.device_id(self.device, name, bus)}
 
     def memory(self) -> Memory:
         if self.pool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import uuid
 from itertools import combinations
 from typing import NamedTuple
 
+from multigpu.backend.cuda import nvml
 from multigpu.backend.cuda.driver import visible_gpus
 
 _MAJOR, _MINOR = 75, 76
 """CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*"""
+_MIG = "/MIG-"
 
 
 class Gpu(NamedTuple):
@@ -21,14 +24,14 @@ class Gpu(NamedTuple):
 
 class Inventory(NamedTuple):
     cuda: tuple[int, int]
-    """The latest version that the driver runs."""
+    """The latest version of CUDA that the driver runs."""
     gpus: list[Gpu]
     links: dict[tuple[int, int], str | None]
-    """For each pair of GPUs, how one reaches the other's memory, if it can."""
+    """For each pair of GPUs, how one reaches the other's memory, or None if it cannot."""
 
 
 def take_inventory() -> Inventory | None:
-    """None without a driver. Raises `RuntimeError` if there is one that does not start."""
+    """Return None if there is no driver. Raises `RuntimeError` if it does not start."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -67,14 +70,27 @@ def take_inventory() -> Inventory | None:
 
 
 def _link(one: Gpu, other: Gpu) -> str:
-    try:
-        import pynvml
-    except ImportError:
-        return "peer access"
-    try:
-        pynvml.nvmlInit()
-        handles = (pynvml.nvmlDeviceGetHandleByPciBusId(gpu.bus) for gpu in (one, other))
-        status = pynvml.nvmlDeviceGetP2PStatus(*handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
-    except pynvml.NVMLError:
-        return "peer access"
-    return "NVLink" if status == pynvml.NVML_P2P_STATUS_OK else "PCIe"
+    by_nvlink = nvml.are_joined_by_nvlink(one.bus, other.bus)
+    return "peer access" if by_nvlink is None else "NVLink" if by_nvlink else "PCIe"
+
+
+def device_id(ordinal: int, name: str, bus: str) -> str:
+    """Return a GPU's PCI bus id, followed for a MIG instance by that instance's UUID."""
+    # NVML may refuse to answer inside an instance, whose name then still gives it away.
+    if not (nvml.is_partitioned(bus) or "MIG" in name.split()):
+        return bus
+    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    octets = ctypes.create_string_buffer(16)
+    status = driver.cuDeviceGet(ctypes.byref(device), ordinal)
+    if status := status or driver.cuDeviceGetUuid_v2(octets, device):
+        raise RuntimeError(f"the CUDA driver cannot identify a MIG instance (error {status})")
+    return f"{bus}{_MIG}{uuid.UUID(bytes=octets.raw)}"
+
+
+def is_mig_instance(device_id: str) -> bool:
+    return _MIG in device_id
+
+
+def has_fast_links(device_id: str) -> bool:
+    """Return whether a GPU can use NVLink, which a MIG instance cannot even if its card has it."""
+    return not is_mig_instance(device_id) and nvml.has_active_nvlink(device_id)

@@ -1,24 +1,73 @@
-"""How busy a GPU is, as nvidia-smi reports it."""
+"""What NVML, the library behind nvidia-smi, says of a GPU. Dask-CUDA depends on its binding."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
+
+Answer = TypeVar("Answer")
 
 
 @cache
-def _handle(pci_bus_id: str) -> Any:
+def _started() -> Any:
     import pynvml
 
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
+    return pynvml
+
+
+def _ask(question: Callable[..., Answer], *pci_bus_ids: str) -> Answer | None:
+    """Return ``question(pynvml, *handles)``, or None if NVML is absent or declines to answer."""
+    try:
+        from pynvml import NVMLError
+    except ImportError:
+        return None
+    try:
+        nvml = _started()
+        return question(nvml, *map(nvml.nvmlDeviceGetHandleByPciBusId, pci_bus_ids))
+    except NVMLError:
+        return None
 
 
 def utilisation(pci_bus_id: str) -> float | None:
-    """None where the driver does not say, as under MIG."""
-    import pynvml  # Dask-CUDA depends on it
+    """Return the fraction of time for which a GPU is busy, or None if unknown, as under MIG."""
+    return _ask(lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100, pci_bus_id)
 
-    try:
-        return pynvml.nvmlDeviceGetUtilizationRates(_handle(pci_bus_id)).gpu / 100
-    except pynvml.NVMLError:
-        return None
+
+def is_partitioned(pci_bus_id: str) -> bool:
+    """Return whether a card is known to be divided into MIG instances."""
+    return bool(_ask(lambda nvml, gpu: nvml.nvmlDeviceGetMigMode(gpu)[0], pci_bus_id))
+
+
+def has_active_nvlink(pci_bus_id: str) -> bool:
+    """Return whether any of a card's NVLinks is known to be up."""
+
+    def is_up(link: int) -> bool:
+        return bool(_ask(lambda nvml, gpu: nvml.nvmlDeviceGetNvLinkState(gpu, link), pci_bus_id))
+
+    # NVML answers with an error for each link that the card does not have.
+    return any(map(is_up, range(_ask(lambda nvml: nvml.NVML_NVLINK_MAX_LINKS) or 0)))
+
+
+def are_joined_by_nvlink(one: str, other: str) -> bool | None:
+    """Return whether NVLink joins the GPUs with these PCI bus ids, or None if that is unknown."""
+
+    def question(nvml: Any, *gpus: Any) -> bool:
+        status = nvml.nvmlDeviceGetP2PStatus(*gpus, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return bool(status == nvml.NVML_P2P_STATUS_OK)
+
+    return _ask(question, one, other)
+
+
+def accessible_cards() -> list[str]:
+    """Return the UUIDs of the cards that this process's cgroup or container admits, in order.
+
+    `CUDA_VISIBLE_DEVICES` has no effect on this list, which is empty if NVML does not answer.
+    """
+
+    def uuid_of(index: int) -> str | None:
+        return _ask(lambda nvml: nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)))
+
+    count = _ask(lambda nvml: nvml.nvmlDeviceGetCount()) or 0
+    return sorted(filter(None, map(uuid_of, range(count))))

@@ -19,6 +19,7 @@ from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.monitoring.formatting import Described, Facts, describe_devices, in_bytes
 
 STALL_TIMEOUT = 300.0
+_DEVICE_KEYS = "worker", "address", "host", "backend", "device", "device_id"
 
 before_closing: list[Callable[[Workers], None]] = []
 """Open traces put a function here, to save what the workers know."""
@@ -48,7 +49,7 @@ class Cluster(Described):
     def devices(self) -> list[dict[str, str]]:
         """For each worker: `worker` (its name), `address`, `host`, `backend`, `device` and
         `device_id`. Workers with the same `host` and `device_id` share a device."""
-        return [dict(worker) for worker in self._workers.roster()]
+        return [{key: worker[key] for key in _DEVICE_KEYS} for worker in self._workers.roster()]
 
     def snapshot(self) -> dict[str, Any]:
         """The workers' state and their recent tasks, as data that JSON can hold.

@@ -18,6 +18,7 @@ from distributed import Worker, WorkerPlugin, get_worker
 from tornado.ioloop import PeriodicCallback
 
 from multigpu.backend.cpu import process
+from multigpu.backend.cuda import inventory
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU, backend_of, cuda_backend
 from multigpu.runtime import dask_compat
@@ -112,6 +113,9 @@ class BackendPlugin(WorkerPlugin):
             "device": device["name"],
             "device_id": device["id"],
         }
+
+    def has_fast_links(self) -> bool:
+        return self.backend.name == "cuda" and inventory.has_fast_links(self._identity["device_id"])
 
     def report(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         totals, tasks = self.recorder.read()
