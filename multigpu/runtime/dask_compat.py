@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 cuda_serialize, cuda_deserialize = cuda.cuda_serialize, cuda.cuda_deserialize
 cuda_dumps, cuda_loads = cuda.cuda_dumps, cuda.cuda_loads
 
+_RECIPIENT = "multigpu-worker"
 UPLOAD = "multigpu-upload"
 """A serializer may put this key in its header. `peek` clears it, to ask for host arrays."""
 
@@ -44,7 +45,7 @@ def meta_of(array: Any) -> Any:
 def recipient_of(context: Mapping[str, Any] | None) -> str | None:
     """Return the address that a serializer's value is sent to, or None if it is being spilled."""
     recipient = (context or {}).get("recipient", {})
-    return recipient.get("multigpu-worker") or recipient.get("address")
+    return recipient.get(_RECIPIENT) or recipient.get("address")
 
 
 def name_recipients(worker: Worker) -> None:
@@ -54,7 +55,7 @@ def name_recipients(worker: Worker) -> None:
     """
 
     async def get_data(comm: Any, serializers: Any = None, **request: Any) -> Any:
-        comm.remote_info["multigpu-worker"] = request.get("who")
+        comm.remote_info[_RECIPIENT] = request.get("who")
         return await worker.get_data(comm, serializers=serializers, **request)
 
     worker.handlers["get_data"] = get_data
@@ -152,6 +153,7 @@ def accept_streams(worker: Worker, name: str, read: Callable[[Any, str], Awaitab
 async def open_stream(worker: Worker, address: str, name: str) -> Any:
     """Connect to another worker's `accept_streams`, with this worker's security settings."""
     comm = await connect(address, **worker.connection_args)
+    comm.remote_info[_RECIPIENT] = address
     try:
         await comm.write({"op": name, "reply": False, "origin": worker.address})
     except BaseException:

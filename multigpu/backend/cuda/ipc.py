@@ -1,14 +1,17 @@
 """Device-to-device copies between the workers of one host, by CUDA IPC.
 
 The sender issues a ticket for an array and keeps the array alive; the receiver redeems the ticket
-for a copy. Tickets name blocks of the sender's pool, which are never freed, so each is opened once.
+for a copy. A ticket names a block of the sender's pool. CUDA forbids freeing a block that another
+process has open, so the receiver keeps it open only if that pool never frees its blocks.
 """
 
 from __future__ import annotations
 
 import threading
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
 from typing import NamedTuple
 
 import cupy
@@ -20,8 +23,20 @@ from multigpu.backend.cuda.streams import checked, urgent_stream
 from multigpu.backend.protocol import Array
 
 
+class Shareable(Enum):
+    """For how long another process may keep one of an allocator's blocks open."""
+
+    NEVER = auto()
+    WHILE_ALLOCATED = auto()
+    ALWAYS = auto()
+
+
 class Ticket(NamedTuple):
     issuer: str
+    bus: str
+    """The PCI bus id of the GPU that holds the array."""
+    lasting: bool
+    """Whether the block exists for as long as its issuer does."""
     handle: bytes
     block_bytes: int
     offset: int
@@ -31,17 +46,19 @@ class Ticket(NamedTuple):
 
 
 class Ipc:
-    def __init__(self, *, shareable: bool) -> None:
+    def __init__(self, *, shareable: Shareable) -> None:
         self.identity = uuid.uuid4().hex
-        self._shareable = shareable
+        self.failed_issuers: set[str] = set()
+        """The issuers of tickets that could not be redeemed."""
+        self._shareable, self._bus = shareable, cupy.cuda.Device().pci_bus_id
         self._opened: dict[tuple[str, bytes], int] = {}
         self._lock = threading.Lock()
         self._stream = urgent_stream()
         self._probe = cupy.asarray(_probe_of(self.identity))
 
     def issue(self, array: Array) -> Ticket | None:
-        """A ticket for `array`, or None if it is not in the pool."""
-        if not (self._shareable and array.size):
+        """Return a ticket for `array`, or None if it is not in a pool that can be shared."""
+        if self._shareable is Shareable.NEVER or not array.size:
             return None
         if not isinstance(array.data.mem, cupy.cuda.UnownedMemory):
             return None
@@ -49,16 +66,33 @@ class Ipc:
         base, size = checked(driver.cuMemGetAddressRange(array.data.ptr))
         handle = cupy.cuda.runtime.ipcGetMemHandle(int(base))
         layout = array.shape, array.strides, array.dtype.str
-        return Ticket(self.identity, handle, int(size), array.data.ptr - int(base), *layout)
+        origin = self.identity, self._bus, self._shareable is Shareable.ALWAYS
+        return Ticket(*origin, handle, int(size), array.data.ptr - int(base), *layout)
 
     def redeem(self, ticket: Ticket) -> Array:
-        """A private copy, which is complete on return."""
-        with self._lock:
-            key = ticket.issuer, ticket.handle
-            if key not in self._opened:
-                self._opened[key] = cupy.cuda.runtime.ipcOpenMemHandle(ticket.handle)
+        """Return a private copy of a ticket's array, which is complete on return."""
+        try:
+            return self._copy(ticket)
+        except cupy.cuda.runtime.CUDARuntimeError:
+            self.failed_issuers.add(ticket.issuer)
+            raise
+
+    @contextmanager
+    def _opening(self, ticket: Ticket) -> Iterator[int]:
+        """Yield the address of the ticket's block in this process."""
+        key = ticket.issuer, ticket.handle
+        if key not in self._opened:
+            self._opened[key] = cupy.cuda.runtime.ipcOpenMemHandle(ticket.handle)
+        try:
+            yield self._opened[key]
+        finally:
+            if not ticket.lasting:
+                cupy.cuda.runtime.ipcCloseMemHandle(self._opened.pop(key))
+
+    def _copy(self, ticket: Ticket) -> Array:
+        with self._lock, self._opening(ticket) as address:
             device = cupy.cuda.runtime.getDevice()
-            block = cupy.cuda.UnownedMemory(self._opened[key], ticket.block_bytes, self, device)
+            block = cupy.cuda.UnownedMemory(address, ticket.block_bytes, self, device)
             pointer = cupy.cuda.MemoryPointer(block, ticket.offset)
             theirs = cupy.ndarray(ticket.shape, ticket.dtype, pointer, ticket.strides)
 
@@ -77,19 +111,31 @@ class Ipc:
             return ours
 
     def probe(self) -> Ticket | None:
-        """A ticket for a buffer whose contents `can_read` knows."""
+        """Return a ticket for a buffer whose contents `can_read` knows."""
         cupy.cuda.get_current_stream().synchronize()
-        return self.issue(self._probe)
+        # A strided array is read by a kernel, which needs peer access where a memcpy does not.
+        return self.issue(self._probe[::2])
 
     def can_read(self, probe: Ticket) -> bool:
         try:
-            return np.array_equal(self.redeem(probe).get(), _probe_of(probe.issuer))
+            # Ask first, since a kernel that reads without peer access breaks the whole context.
+            if not self._has_access_to(probe.bus):
+                return False
+            return np.array_equal(self._copy(probe).get(), _probe_of(probe.issuer)[::2])
         except cupy.cuda.runtime.CUDARuntimeError:
             return False
+
+    def _has_access_to(self, bus: str) -> bool:
+        """Raises `CUDARuntimeError` if that GPU is not visible to this process."""
+        runtime = cupy.cuda.runtime
+        return bus == self._bus or bool(
+            runtime.deviceCanAccessPeer(runtime.getDevice(), runtime.deviceGetByPCIBusId(bus))
+        )
 
     def keep_only(self, issuers: Collection[str]) -> None:
         """Close the blocks of departed workers, whose memory the driver holds until then."""
         with self._lock:
+            self.failed_issuers.intersection_update(issuers)
             for key in [key for key in self._opened if key[0] not in issuers]:
                 cupy.cuda.runtime.ipcCloseMemHandle(self._opened.pop(key))
 

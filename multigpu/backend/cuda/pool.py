@@ -8,6 +8,7 @@ import cupy
 import rmm
 from rmm.allocators.cupy import rmm_cupy_allocator
 
+from multigpu.backend.cuda.ipc import Shareable
 from multigpu.backend.protocol import Memory
 
 _INITIAL_BYTES = 2**26
@@ -24,10 +25,12 @@ class Pool:
     def __init__(self, share: float | None) -> None:
         resource = rmm.mr.get_current_device_resource()
         self._limit: int | None = None
-        if isinstance(resource, rmm.mr.CudaMemoryResource):
+        self._is_ours = isinstance(resource, rmm.mr.CudaMemoryResource)
+        if self._is_ours:
             if share:
                 self._limit = int(share * cupy.cuda.runtime.memGetInfo()[1]) // 256 * 256
-                # Capped from below, the pool doubles as needed. Told its maximum, it takes half.
+                # Under a limiting adaptor the pool doubles as needed, and keeps its blocks. With a
+                # maximum of its own it would take half of that at once, and free blocks at the cap.
                 resource = rmm.mr.LimitingResourceAdaptor(resource, self._limit)
             resource = rmm.mr.PoolMemoryResource(resource, _INITIAL_BYTES)
         self.statistics = rmm.mr.StatisticsResourceAdaptor(resource)
@@ -40,9 +43,12 @@ class Pool:
         self._plain = isinstance(layers[-1], rmm.mr.CudaMemoryResource)
 
     @property
-    def shareable(self) -> bool:
-        """Whether its blocks can be opened by another process, and are never given back."""
-        return self._pool is not None and self._plain
+    def shareable(self) -> Shareable:
+        """For how long another process may keep one of the pool's blocks open."""
+        if self._pool is None or not self._plain:
+            return Shareable.NEVER
+        # RMM does not say whether someone else's pool has a maximum, so assume that it has.
+        return Shareable.ALWAYS if self._is_ours else Shareable.WHILE_ALLOCATED
 
     def memory(self) -> Memory:
         used = self.statistics.allocation_counts.current_bytes

@@ -18,6 +18,7 @@ from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster import links, versions
 from multigpu.runtime.cluster.plugin import BackendPlugin, ask
 from multigpu.runtime.data.operands import positive_integer
+from multigpu.runtime.data.payload import IpcError
 from multigpu.runtime.execution.supervisor import ANNOTATION, MOVABLE, Supervisor
 from multigpu.runtime.execution.watchdog import Watchdog
 from multigpu.runtime.monitoring.activity import Activity
@@ -47,22 +48,30 @@ class Workers:
         if client.asynchronous:
             raise ValueError("multigpu needs a synchronous Client; leave out asynchronous=True")
         self.client = client
-        self.watchdog = Watchdog(client, stall_timeout)
+        self.watchdog = Watchdog(client, stall_timeout, self._note_error)
         self.activity = Activity()
         self.holders, self.closings = 0, 0
         """Its open `Cluster`s, and how often the last has closed. A borrowed client stays open."""
         self.chosen: ContextVar[Choice | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
+        """Each worker's identity, by address. Its `fast_links` says whether its GPU has NVLink."""
+        self._links_are_stale = False
         self._capacities: dict[str, int] = {}
         self._lock = threading.Lock()
         self.losses = 0
-        """How often a worker has been found missing."""
+        """How often a worker, or an IPC link between two, has been lost. A loss allows a retry."""
         self._checked = self.addresses()
         # First, for a plugin fails obscurely where this package is missing.
         versions.check(client, self.watchdog, sorted(self._checked))
         self.watchdog.call(lambda: client.register_plugin(Supervisor()))
         self.watchdog.call(lambda: client.register_plugin(plugin))
         client.multigpu_workers = self
+
+    def _note_error(self, error: BaseException) -> None:
+        """After a failure of IPC, have the next plan link the workers afresh."""
+        if isinstance(error, IpcError):
+            self._links_are_stale = True
+            self.losses += 1
 
     def run(self, function: Callable[..., Any], *args: object, on: Sequence[str]) -> dict[str, Any]:
         return self.watchdog.call(
@@ -101,7 +110,7 @@ class Workers:
                 time.sleep(0.1)
             try:
                 with self._lock:
-                    if addresses != set(self.known):
+                    if addresses != set(self.known) or self._links_are_stale:
                         known = self._meet(sorted(addresses))
                         self.losses += bool(self.known.keys() - addresses)
                         self.known = known
@@ -129,6 +138,9 @@ class Workers:
             )
         if backends == {"cuda"}:
             links.link(lambda function, *args: self.run(function, *args, on=addresses))
+        self._links_are_stale = False
+        for address, fast in self.run(ask, "has_fast_links", on=addresses).items():
+            known[address]["fast_links"] = fast
         budgets = self.run(ask, "memory_budget", on=addresses)
         self._capacities.update({address: budget.capacity for address, budget in budgets.items()})
         return known

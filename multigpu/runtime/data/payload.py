@@ -1,7 +1,7 @@
 """Values of our own that Dask stores, spills and sends between workers.
 
-A parcel is pickled, except that its device arrays take the best way open to them: a CUDA IPC
-ticket to a worker on the same host, device frames over UCX, or else a copy through the host.
+A payload is pickled, except that its device arrays take the best way open to them: a CUDA IPC
+ticket to a worker that can read it, device frames over UCX, or else a copy through the host.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 from dask.sizeof import sizeof
-from distributed.comm import get_address_host
 from distributed.protocol import dask_deserialize, dask_serialize
 
 from multigpu.backend.protocol import Array, is_column_major
@@ -23,14 +22,18 @@ from multigpu.backend.select import cuda_backend, gpu_of, to_host
 from multigpu.errors import WorkerLostError
 from multigpu.runtime import dask_compat
 
-ipc_hosts: set[str] = set()
-"""The hosts on which every worker has read this process's probe. Kept by `links`."""
+ipc_readers: set[str] = set()
+"""The addresses of the workers that may read this one's memory. `cluster.links` fills it."""
 
 received: Counter[str] = Counter()
 """Bytes that this process has received from its peers, by route: "ipc", "ucx", "host" or "nccl"."""
 
 Frames = list[Any]
 Header = dict[str, Any]
+
+
+class IpcError(WorkerLostError):
+    """A copy by CUDA IPC has failed. The operation starts again, and goes through the host."""
 
 
 class DevicePayload:
@@ -43,7 +46,10 @@ class DevicePayload:
 
 @dataclass
 class Undelivered(DevicePayload):
-    """Stands for a parcel that could not be received. Dask would retry the transfer for ever."""
+    """Stands for a payload that could not be received.
+
+    The task that takes it raises the error. If the transfer raised, Dask would retry it for ever.
+    """
 
     error: Exception
 
@@ -81,7 +87,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _dumps(value: object, on_device: list[Array]) -> Frames:
-    """A pickle and its host buffers. Device arrays are left out, and appended to `on_device`."""
+    """Return a pickle and its host buffers. Device arrays are appended to `on_device` instead."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
     pickler.on_device = on_device
@@ -99,12 +105,12 @@ def _loads(frames: Frames, on_device: list[Array]) -> Any:
 @dask_serialize.register(DevicePayload)
 def _serialize(payload: DevicePayload, context: Header | None = None) -> tuple[Header, Frames]:
     recipient = dask_compat.recipient_of(context)
-    by_ipc = recipient is not None and get_address_host(recipient) in ipc_hosts
     on_device: list[Array] = []
     frames = _dumps(payload, on_device)
-    ipc = cuda_backend().ipc if by_ipc else None
+    ipc = cuda_backend().ipc if recipient in ipc_readers else None
     stand_ins = [(ipc and ipc.issue(array)) or to_host(array) for array in on_device]
     header = {"split": len(frames), "sent": bool(recipient), dask_compat.UPLOAD: True}
+    header["by_ipc"] = not all(isinstance(x, np.ndarray) for x in stand_ins)
     return header, frames + _dumps(stand_ins, [])
 
 
@@ -118,7 +124,8 @@ def _deserialize(header: Header, frames: Frames) -> DevicePayload:
     except Exception as error:
         if isinstance(error, MemoryError):
             return Undelivered(cuda_backend().explain(error).with_traceback(None))
-        return Undelivered(WorkerLostError(f"data from another worker did not arrive: {error!r}"))
+        kind = IpcError if header["by_ipc"] else WorkerLostError
+        return Undelivered(kind(f"data from another worker did not arrive: {error!r}"))
     if header["sent"]:
         received["host"] += sum(memoryview(frame).nbytes for frame in ours[1:] + theirs[1:])
     return _loads(ours, on_device)
@@ -140,7 +147,7 @@ def _to_device(stand_in: Any) -> Array:
 @dask_compat.cuda_serialize.register(DevicePayload)
 def _serialize_for_ucx(payload: DevicePayload) -> tuple[Header, Frames]:
     if not payload.is_on_gpu():
-        raise NotImplementedError("so Dask tries its next serializer")
+        raise NotImplementedError("the payload is on the host, so Dask's next serializer applies")
     on_device: list[Array] = []
     frames = _dumps(payload, on_device)
     packed = [dask_compat.cuda_dumps(_compact(array, cuda_backend().xp)) for array in on_device]

@@ -22,10 +22,15 @@ _POLL_SECONDS = 1.0
 
 
 class Watchdog:
-    """Gives up once the cluster has made no progress for `patience` seconds."""
+    """Waits for the cluster, and gives up once it has made no progress for `patience` seconds.
 
-    def __init__(self, client: Client, patience: float) -> None:
-        self._client, self.patience = client, patience
+    `on_error` is shown each task's error before that is raised.
+    """
+
+    def __init__(
+        self, client: Client, patience: float, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self._client, self.patience, self._on_error = client, patience, on_error
 
     def _begin(self, call: Callable[[], Awaitable[Any]]) -> concurrent.futures.Future[Any]:
         async def on_loop() -> Any:
@@ -102,7 +107,11 @@ class Watchdog:
                 if future.status == "cancelled" or (future.status == "lost" and not eagerly):
                     raise _lost_data(future.key)
                 if future.status == "error":
-                    raise _as_ours(self.call(future.exception))
+                    raise self._error_of(future)
+
+    def _error_of(self, future: Future) -> BaseException:
+        self._on_error(error := self.call(future.exception))
+        return _as_ours(error)
 
     def gather(self, futures: Sequence[Future]) -> list[Any]:
         self.wait(futures)
