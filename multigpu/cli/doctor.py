@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import textwrap
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -13,15 +12,16 @@ import numpy as np
 
 import multigpu as mg
 from multigpu.backend.protocol import Array, Backend
+from multigpu.cli import transport
 from multigpu.cli.installation import Finding, examine
 from multigpu.cli.workers import cluster_for, describe
 from multigpu.runtime.cluster.cluster import workers_for
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.plan import Plan
-from multigpu.runtime.monitoring.formatting import counted, in_bytes
+from multigpu.runtime.monitoring.formatting import counted
+from multigpu.runtime.monitoring.telemetry import named
 
 _LARGEST_ERROR = 1e-10
-_ROUTES = {"ipc": "by CUDA IPC", "ucx": "by UCX", "host": "through the host"}
 _SEE_LOGS = "mend what is listed above, or see the worker's log"
 
 
@@ -63,7 +63,9 @@ def _findings(arguments: Namespace) -> Iterator[Finding]:
             return
         for device in devices:
             yield _worker(cluster, device)
-        yield _transport(cluster, devices)
+        yield from _transport(cluster, devices)
+        if len(devices) > 1:
+            yield _solve(len(devices))
 
 
 def _failure(name: str, error: Exception, fix: str = _SEE_LOGS) -> Finding:
@@ -79,13 +81,14 @@ def _hosts(cluster: mg.Cluster, devices: list[dict[str, str]]) -> Iterator[Findi
 
 
 def _system(n: int) -> tuple[Array, Array]:
-    """Its solution is all ones."""
+    """Return a matrix that needs pivoting, and a right-hand side whose solution is all ones."""
     a = np.random.default_rng(0).uniform(-1, 1, (n, n)) + n * np.eye(n)[::-1]
     return a, a.sum(axis=1)
 
 
+@named("exercise")
 def _exercise(backend: Backend) -> float:
-    """The libraries, and on a GPU the compiler too. Returns the largest error."""
+    """Use the libraries, and on a GPU the compiler too, and return the largest error."""
     ones = (
         mg.solve(*map(backend.asarray, _system(16))),
         mg.solve_tridiagonal(1, 4, 1, backend.asarray(np.array([5.0, 6, 6, 5]))),
@@ -109,28 +112,24 @@ def _worker(cluster: mg.Cluster, device: dict[str, str]) -> Finding:
     return Finding(name, "ok", detail)
 
 
-def _transport(cluster: mg.Cluster, devices: list[dict[str, str]]) -> Finding:
-    """The routes that the panels of one small factorization really take."""
-
-    def received() -> Counter[str]:
-        return sum((Counter(w["received"]) for w in cluster.snapshot()["workers"]), Counter())
-
-    protocol = devices[0]["address"].partition(":")[0].upper()
-    if len(devices) == 1:
-        return Finding("transport", "ok", f"{protocol}; one worker sends nothing")
+def _transport(cluster: mg.Cluster, devices: list[dict[str, str]]) -> list[Finding]:
     try:
-        (a, b), before = _system(16 * len(devices)), received()
-        error = np.abs(mg.to_numpy(mg.solve(mg.asarray(a), b, block=16)) - 1).max()
-        moved = received() - before
+        return transport.examine(cluster, devices)
     except Exception as fault:
-        return _failure("transport", fault, "let the workers reach each other's ports")
-    routes = ", ".join(
-        f"{in_bytes(moved[key])} {how}" for key, how in _ROUTES.items() if moved[key]
-    )
-    detail = f"{protocol}; a solve on all workers moved {routes}, error {error:.0e}"
+        fix = "let the workers reach each other's ports"
+        if cluster.backend == "cuda":
+            fix += "; NCCL_DEBUG=WARN on the workers shows NCCL's reasons"
+        return [_failure("transport", fault, fix)]
+
+
+def _solve(workers: int) -> Finding:
+    """Check one small factorization that is spread over all the workers."""
+    try:
+        a, b = _system(16 * workers)
+        error = np.abs(mg.to_numpy(mg.solve(mg.asarray(a), b, block=16)) - 1).max()
+    except Exception as fault:
+        return _failure("solve", fault)
+    detail = f"one system across {counted(workers, 'worker')}, error {error:.0e}"
     if not error <= _LARGEST_ERROR:
-        return Finding("transport", "failed", detail, "data changed on its way; use one worker")
-    if cluster.backend == "cuda" and not moved["ipc"] + moved["ucx"]:
-        fix = "give one host's workers all its GPUs, in one container; between hosts, use UCX"
-        return Finding("transport", "warning", detail, fix)
-    return Finding("transport", "ok", detail)
+        return Finding("solve", "failed", detail, "mend what is listed above, or use one worker")
+    return Finding("solve", "ok", detail)

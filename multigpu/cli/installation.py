@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+import shutil
 from collections.abc import Iterator
 from importlib import metadata
 from importlib.util import find_spec
@@ -16,11 +17,12 @@ from multigpu.runtime.monitoring.formatting import counted, in_bytes
 
 _LIBRARIES = r"numpy|scipy|dask|distributed|zarr|python-flint"
 _GPU_LIBRARIES = (
-    r"(cupy|dask-cuda|rmm|nvmath-python|numba-cuda|distributed-ucxx"
+    r"(cupy|dask-cuda|rmm|nvmath-python|numba-cuda|nccl4py|distributed-ucxx"
     r"|nvidia-(cublas|cusolver|cusparse|cuda-nvrtc|nccl))(-cu.*)?"
 )
 _GPU_MODULES = "cupy", "dask_cuda", "nvmath", "rmm", "numba_cuda"
 _OLDEST_CUDA, _OLDEST_CAPABILITY = 12, (7, 5)
+_SHARED_MEMORY, _LEAST_SHARED_BYTES = "/dev/shm", 2**29
 
 
 class Finding(NamedTuple):
@@ -31,7 +33,7 @@ class Finding(NamedTuple):
 
 
 def examine(backend: str) -> list[Finding]:
-    """`backend` is the one that is wanted."""
+    """Check this host's installation for the backend that is wanted: "auto", "cuda" or "cpu"."""
     installed = {
         re.sub(r"[_.]", "-", str(d.name).lower()): d.version for d in metadata.distributions()
     }
@@ -69,6 +71,7 @@ def _cuda(installed: dict[str, str], *, wanted: bool) -> Iterator[Finding]:
         yield Finding("GPUs", absent, f"none is visible, and {shown}", fix)
         return
     yield from _devices(inventory)
+    yield _shared_memory()
     yield _gpu_libraries(installed, inventory.cuda[0])
 
 
@@ -88,6 +91,19 @@ def _devices(inventory: Inventory) -> Iterator[Finding]:
     else:
         pairs = (f"{counted(kinds.count(kind), 'pair')} by {kind}" for kind in dict.fromkeys(kinds))
         yield Finding("links", "ok", ", ".join(pairs) or "one GPU needs none")
+
+
+def _shared_memory() -> Finding:
+    """NCCL keeps buffers in /dev/shm, of which a container has only 64 MB by default."""
+    try:
+        free = shutil.disk_usage(_SHARED_MEMORY).free
+    except OSError:
+        free = 0
+    detail = f"{in_bytes(free)} free in {_SHARED_MEMORY}"
+    if free >= _LEAST_SHARED_BYTES:
+        return Finding("shared memory", "ok", detail)
+    fix = "start the container with --shm-size=1g, or mount a memory-backed volume there"
+    return Finding("shared memory", "warning", f"{detail}; NCCL between GPUs may need more", fix)
 
 
 def _gpu_libraries(installed: dict[str, str], driver: int) -> Finding:

@@ -16,8 +16,7 @@ def test_a_healthy_cluster(command, cluster):
     assert all(checks[f"worker {d['worker']}"]["status"] == "ok" for d in cluster.devices)
     assert checks["transport"]["status"] == "ok"
     if len(cluster.devices) > 1:
-        route = "by CUDA IPC" if cluster.backend == "cuda" else "through the host"
-        assert route in checks["transport"]["detail"]
+        assert checks["link 0 to 1"]["status"] == checks["solve"]["status"] == "ok"
     assert any(name.startswith("GPU 0 on") for name in checks) == (cluster.backend == "cuda")
 
 
