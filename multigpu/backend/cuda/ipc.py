@@ -62,7 +62,7 @@ class Ipc:
             return None
         if not isinstance(array.data.mem, cupy.cuda.UnownedMemory):
             return None
-        cupy.cuda.runtime.setDevice(array.device.id)  # binds the context to this thread
+        cupy.cuda.runtime.setDevice(array.device.id)  # This binds the context to the thread.
         base, size = checked(driver.cuMemGetAddressRange(array.data.ptr))
         handle = cupy.cuda.runtime.ipcGetMemHandle(int(base))
         layout = array.shape, array.strides, array.dtype.str

@@ -22,7 +22,7 @@ STALL_TIMEOUT = 300.0
 _DEVICE_KEYS = "worker", "address", "host", "backend", "device", "device_id"
 
 before_closing: list[Callable[[Workers], None]] = []
-"""Open traces put a function here, to save what the workers know."""
+"""Each open trace adds a function here, which saves the workers' records before they close."""
 
 
 class Cluster(Described):
@@ -103,7 +103,7 @@ class Cluster(Described):
             metrics = self._workers.metrics()
         except (WorkerLostError, OSError):
             return Facts(title, {"state": "no answer from the scheduler"})
-        # Neither source waits on a worker, which may be frozen.
+        # The scheduler's metrics and the cached identities need no answer from a frozen worker.
         known = [
             {**self._workers.known.get(address, {}), **own} for address, own in metrics.items()
         ]
@@ -139,7 +139,7 @@ def workers_of(client: Client, stall_timeout: float = STALL_TIMEOUT) -> Workers:
 
 
 def current_workers(*operands: object) -> Workers | None:
-    """The latest cluster, unless Dask has had a newer default client since."""
+    """Return the latest cluster's workers, or those of Dask's default client if that is newer."""
     default = _default_client()
     if _latest and _latest[1] is default and dask_compat.is_running(_latest[0].client):
         return _latest[0]
@@ -153,7 +153,7 @@ def current_workers(*operands: object) -> Workers | None:
 
 
 def workers_for(cluster: object, user: str) -> Workers:
-    """Those of a `Cluster`, or with None of the current one."""
+    """Return the workers of a `Cluster`, or for None the current ones. Errors name `user`."""
     if isinstance(cluster, Cluster):
         return cluster._workers
     if cluster is not None:
@@ -164,7 +164,7 @@ def workers_for(cluster: object, user: str) -> Workers:
 
 
 def gpu_cluster_is_up() -> bool:
-    """As far as is known, without asking any worker."""
+    """Return whether the current cluster is known to have GPU workers, without asking them."""
     client = _latest[0].client if _latest else _default_client()
     workers = getattr(client, "multigpu_workers", None)
     if workers is None or not dask_compat.is_running(workers.client):

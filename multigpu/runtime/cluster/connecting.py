@@ -46,7 +46,7 @@ def connect(client_or_address: Any, **options: Any) -> Cluster:
     try:
         team = workers_of(target, stall_timeout)
         team.watchdog.patience = stall_timeout
-        if team.addresses():  # a queue may not have granted any yet
+        if team.addresses():  # A batch queue may not have granted any workers yet.
             team.roster()
     except BaseException:
         for client in owned:
@@ -98,5 +98,5 @@ def _address_in(path: Path) -> str:
         try:
             return str(json.loads(path.read_bytes())["address"])
         except (ValueError, KeyError, TypeError):
-            time.sleep(0.05)  # the scheduler may be writing it
+            time.sleep(0.05)  # The scheduler may still be writing the file.
     raise ValueError(f"{path} holds no address; pass the file of `dask scheduler --scheduler-file`")

@@ -23,9 +23,9 @@ from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import check_choice, positive_integer
 
 _POOL_SHARE = 0.9
-"""Of a GPU, for its workers' pools. Contexts and libraries need the rest."""
+"""The fraction of a GPU that its workers' pools may take. Contexts and libraries need the rest."""
 _SPILL_SHARE = 0.8
-"""Of a pool, for stored results. Running tasks need the rest."""
+"""The fraction of a pool that stored results may take. Running tasks need the rest."""
 
 _LOOPBACK = {
     "host": "127.0.0.1",

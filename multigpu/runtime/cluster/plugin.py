@@ -34,7 +34,7 @@ _TIDY_MILLISECONDS = 20
 
 
 class BackendPlugin(WorkerPlugin):
-    """Gives a worker, however late it joins, its backend: CUDA's if it is a Dask-CUDA worker.
+    """Gives each worker a backend, however late it joins. Dask-CUDA workers get CUDA's.
 
     `gpu_share` caps the memory pool, as a fraction of the GPU. `blas_threads` is for CPU workers.
     """
@@ -75,7 +75,7 @@ class BackendPlugin(WorkerPlugin):
         self.backend.close()
 
     def leave_if_broken(self) -> None:
-        """Only a new process gets a new CUDA context, and its callers recover as from any death."""
+        """Exit if the CUDA context is broken, since only a new process can get a new one."""
         if self.backend.is_broken():
             logging.getLogger("multigpu").critical(
                 "worker %s stops: a kernel's fault has broken its CUDA context", self._worker.name
@@ -94,7 +94,7 @@ class BackendPlugin(WorkerPlugin):
         }
 
     def _is_news(self, record: logging.LogRecord) -> bool:
-        """Our tasks' errors reach the caller, so Dask need not log them too."""
+        """Filter our tasks' errors out of the worker's log, since they reach the caller anyway."""
         with suppress(KeyError):
             self._reported.remove(dask_compat.failed_task_in(record))
             return False
@@ -130,7 +130,7 @@ class BackendPlugin(WorkerPlugin):
         return status, [{**task, "worker": status["worker"]} for task in tasks]
 
     def history(self, since: float | None = None) -> dict[str, Any]:
-        """For a trace: what has happened from a time on, by this host's clock."""
+        """Return the tasks and transfers that began after `since`, by this host's clock."""
         self._transfers.collect()
         totals, tasks = self.recorder.read()
         now = time.time()
@@ -160,7 +160,7 @@ class BackendPlugin(WorkerPlugin):
             # Dask leaves a failed task's inputs in a reference cycle, and their memory with them.
             loop = dask_compat.loop_of(self._worker)
             with suppress(RuntimeError):  # The worker may have closed its loop.
-                loop.call_soon_threadsafe(loop.call_later, 0.5, gc.collect)
+                loop.call_soon_threadsafe(lambda: loop.call_later(0.5, gc.collect))
             raise
         if work:
             self.recorder.add(label, task_name(function), started, work, timer)
@@ -180,9 +180,10 @@ def plugin_of(worker: Worker) -> BackendPlugin:
 
 
 def run_task(label: Label, work: Work | None, function: Callable[..., Any], *args: object) -> Any:
-    """Call ``function(backend, *args)`` with this worker's backend, or off a worker the data's.
+    """Call ``function(backend, *args)`` with this worker's backend.
 
-    Without `work` the task is left out of traces, which suits one that records its own steps.
+    Outside a worker, the backend is that of the arguments' device. Without `work` the task is left
+    out of traces, which suits one that records its own steps.
     """
     plugin = None
     with suppress(ValueError, KeyError):
@@ -195,7 +196,7 @@ def run_task(label: Label, work: Work | None, function: Callable[..., Any], *arg
 
 
 def ask(method: str, *args: object, dask_worker: Worker) -> Any:
-    """For `Client.run`."""
+    """Call a method of the worker's plugin. The client passes this function to `Client.run`."""
     plugin = plugin_of(dask_worker)
     plugin.leave_if_broken()
     return getattr(plugin, method)(*args)

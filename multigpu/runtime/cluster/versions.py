@@ -15,7 +15,7 @@ _NAMED = 3
 
 
 def listing(holders: Mapping[str, str]) -> str:
-    """Such as "1.0 on worker a, worker b; 1.1 on worker c", from what each one has."""
+    """Group the holders by what they have, as in "1.0 on worker a, worker b; 1.1 on worker c"."""
     grouped = defaultdict(list)
     for who, what in holders.items():
         grouped[what].append(who)
@@ -29,13 +29,14 @@ def listing(holders: Mapping[str, str]) -> str:
 def check(client: Client, watchdog: Watchdog, addresses: list[str]) -> None:
     packages = _MUST_MATCH + _SHOULD_MATCH
 
-    def versions() -> dict[str, str]:  # local, so that it travels to where this package is missing
+    # A local function is pickled by value, so it also runs where multigpu is missing.
+    def versions() -> dict[str, str]:
         from importlib import import_module
         from importlib.util import find_spec
 
         return {x: import_module(x).__version__ if find_spec(x) else "none" for x in packages}
 
-    # Python's first, for a function cannot travel between its versions.
+    # Python is compared first, because a pickled function does not run under another version.
     known = watchdog.call(client.get_versions)
     hosts = {"the client": known["client"], "the scheduler": known["scheduler"]}
     hosts |= {f"worker {address}": own for address, own in known["workers"].items()}
@@ -47,7 +48,7 @@ def check(client: Client, watchdog: Watchdog, addresses: list[str]) -> None:
     scheduler = watchdog.call(lambda: client.run_on_scheduler(versions))
     everyone = {"the client": versions(), "the scheduler": scheduler, **workers}
     for package in packages:
-        must = package in _MUST_MATCH  # Dask itself compares the client's others
+        must = package in _MUST_MATCH  # Dask itself compares the client's other packages.
         has = {who: own[package] for who, own in (everyone if must else workers).items()}
         _compare(package, has, must=must)
 

@@ -51,7 +51,7 @@ class Workers:
         self.watchdog = Watchdog(client, stall_timeout, self._note_error)
         self.activity = Activity()
         self.holders, self.closings = 0, 0
-        """Its open `Cluster`s, and how often the last has closed. A borrowed client stays open."""
+        """How many `Cluster`s are open on these workers, and how often that has fallen to zero."""
         self.chosen: ContextVar[Choice | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
         """Each worker's identity, by address. Its `fast_links` says whether its GPU has NVLink."""
@@ -61,7 +61,7 @@ class Workers:
         self.losses = 0
         """How often a worker, or an IPC link between two, has been lost. A loss allows a retry."""
         self._checked = self.addresses()
-        # First, for a plugin fails obscurely where this package is missing.
+        # Versions are checked first, because a plugin fails obscurely where multigpu is missing.
         versions.check(client, self.watchdog, sorted(self._checked))
         self.watchdog.call(lambda: client.register_plugin(Supervisor()))
         self.watchdog.call(lambda: client.register_plugin(plugin))
@@ -79,7 +79,7 @@ class Workers:
         )
 
     def run_where_possible(self, function: Callable[..., Any], *args: object) -> dict[str, Answer]:
-        """The answers of those workers that give one soon."""
+        """Call `function` on every worker, and return the answers that arrive within seconds."""
 
         async def one(address: str) -> Answer:
             asked, call = time.time(), self.client.run(function, *args, workers=[address])
@@ -99,7 +99,7 @@ class Workers:
         return set(self.watchdog.call(self.client.nthreads))
 
     def roster(self) -> list[dict[str, Any]]:
-        """Every worker's identity, in the order of their names. Waits for there to be one."""
+        """Return every worker's identity, ordered by name. Waits until there is a worker."""
         deadline = time.monotonic() + self.watchdog.patience
         while True:
             while not (addresses := self.addresses()):
@@ -122,7 +122,7 @@ class Workers:
                     raise
 
     def has_lost_any_of(self, addresses: set[str]) -> bool:
-        time.sleep(0.2)  # a broken connection can be noticed here before the scheduler does
+        time.sleep(0.2)  # The client may notice a broken connection before the scheduler does.
         return bool(addresses - self.addresses())
 
     def _meet(self, addresses: list[str]) -> dict[str, dict[str, Any]]:
@@ -167,7 +167,7 @@ class Workers:
             self.chosen.reset(token)
 
     def placement(self) -> list[str]:
-        """The addresses of the workers that new work goes to."""
+        """Return the addresses of the workers that new work goes to."""
         roster, chosen = self.roster(), self.chosen.get()
         in_use = [w for w in roster if chosen is None or w["worker"] in chosen.names]
         if chosen and chosen.grid and len(in_use) < len(chosen.names):
@@ -175,7 +175,7 @@ class Workers:
         return [w["address"] for w in in_use or roster[: len(chosen.names if chosen else ())]]
 
     def _fill(self, names: Sequence[str]) -> list[str]:
-        """A grid needs all its places filled, by restarted workers or by others."""
+        """Wait until restarted workers, or others, can fill every place of the chosen grid."""
         deadline = time.monotonic() + min(self.watchdog.patience, _RESTART_SECONDS)
         while len(roster := self.roster()) < len(names):
             if time.monotonic() > deadline:

@@ -1,6 +1,6 @@
 """Messages between the running tasks of workers, over Dask's own connections and security.
 
-A worker keeps its connection to each peer open between runs. One that closes means a dead peer.
+A worker keeps its connection to each peer open between runs. If it closes, that peer is dead.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from multigpu.runtime.comm.mailbox import Mailbox, Post, Topic
 
 _HANDLER = "multigpu_channel"
 _REMEMBERED = 1000
-"""Finished runs whose late messages are still recognized, and dropped."""
+"""How many finished runs are remembered, so that their late messages can be dropped."""
 
 
 class ControlChannel:
@@ -35,7 +35,7 @@ class ControlChannel:
         dask_compat.accept_streams(worker, _HANDLER, self._receive)
 
     def open(self, job: str, addresses: Sequence[str], rank: int) -> tuple[Mailbox, Post]:
-        """The mailbox of this worker's rank in a run, and its way of sending."""
+        """Return the mailbox of this worker's rank in a run, and the function by which it sends."""
         box = self._box(job)
         if box.opened:  # Dask is recomputing a lost result, and the peers will not take part.
             raise WorkerLostError("part of this result was lost; run the operation again")

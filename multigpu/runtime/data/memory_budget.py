@@ -17,10 +17,10 @@ _PAUSE_FRACTION = 0.8
 
 class MemoryBudget(NamedTuple):
     capacity: int
-    """What the device stores at most."""
+    """The most bytes that the worker stores on its device."""
     free: int
     with_spilling: int
-    """Zero if the worker does not spill."""
+    """The bytes that it can still take on the device and the host, or 0 if it does not spill."""
 
     def refusal(self, need: int, at_once: int | None, who: str) -> OutOfMemoryError | None:
         if need <= self.free:

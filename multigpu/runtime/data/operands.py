@@ -23,7 +23,7 @@ def is_dask(x: object) -> bool:
 
 
 def as_operand(x: Any, name: str) -> Array:
-    """`x` as a NumPy, CuPy or Dask array of numbers, without a copy where it is one."""
+    """Return `x` as a NumPy, CuPy or Dask array of numbers, with no copy if it is one already."""
     if is_cupy(x):
         return x
     if is_dask(x):
@@ -52,7 +52,7 @@ def is_python_scalar(x: object) -> bool:
 
 
 def common_dtype(*operands: Any) -> DType:
-    """The dtype to compute in, as in `numpy.linalg`. Python scalars can only make it complex."""
+    """Return the dtype to compute in, as `numpy.linalg` does. Python scalars never widen it."""
     double, is_complex, arrays = False, False, 0
     for x in operands:
         if is_python_scalar(x):

@@ -1,4 +1,4 @@
-"""The cluster-wide order of loops, kept by the scheduler.
+"""The lock, kept by the scheduler, that lets one loop at a time run on several workers.
 
 Two loops that each held some of the workers would wait for each other for ever.
 """
@@ -15,7 +15,7 @@ class GangLock:
         self._ended: deque[str] = deque(maxlen=1000)
 
     async def take(self, job: str, client: str) -> None:
-        if job not in self._ended:  # after an interrupt, the end can overtake the request
+        if job not in self._ended:  # After an interrupt, a release can overtake its request.
             self._queue[job] = client, (called := asyncio.Event())
             self._call_next()
             await called.wait()

@@ -1,4 +1,4 @@
-"""The scheduler's part in never hanging: it settles tasks whose worker has gone."""
+"""The scheduler plugin that holds the gang lock, and ends the wait for workers that have gone."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from multigpu.runtime.monitoring.metrics import METRIC
 
 ANNOTATION = "multigpu"
 FIXED = "fixed"
-"""A task that means nothing without its worker's state. It fails when that worker goes."""
+"""Marks a task that needs its worker's state, and so fails when that worker goes."""
 MOVABLE = "movable"
-"""A task that only prefers its workers. It runs elsewhere when they go."""
+"""Marks a task that only prefers its workers, and runs elsewhere when they go."""
 
 
 class Supervisor(SchedulerPlugin):
-    """Dask lets a task wait for ever for the worker that it is pinned to."""
+    """Moves or fails tasks that are pinned to a lost worker, which Dask would leave waiting."""
 
     name = "multigpu"
     idempotent = True

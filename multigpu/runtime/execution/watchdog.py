@@ -1,4 +1,4 @@
-"""The client's part in never hanging: every wait on the cluster goes through here."""
+"""The client's waits on the cluster, all of which go through here so that none lasts for ever."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Watchdog:
 
     def _begin(self, call: Callable[[], Awaitable[Any]]) -> concurrent.futures.Future[Any]:
         async def on_loop() -> Any:
-            return await call()  # there, the client's methods return awaitables
+            return await call()  # On its own loop, the client's methods return awaitables.
 
         if not dask_compat.is_running(self._client):
             raise WorkerLostError(
@@ -43,9 +43,9 @@ class Watchdog:
         return asyncio.run_coroutine_threadsafe(on_loop(), dask_compat.loop_of(self._client))
 
     def call(self, call: Callable[[], Awaitable[Any]], needs: Collection[str] = ()) -> Any:
-        """The result of a client method, such as ``lambda: client.gather(future)``.
+        """Return the result of a client method, such as ``lambda: client.gather(future)``.
 
-        Dask would go on trying to reach the workers that it `needs` long after they have gone.
+        Raises once any worker in `needs` has gone, which Dask would go on trying to reach.
         """
         check_cancelled()
         pending = self._begin(call)
@@ -71,7 +71,7 @@ class Watchdog:
             pending.cancel()
 
     def ask_scheduler(self, function: Callable[..., Any], *args: object) -> Any:
-        """For onlookers, who would rather have a `TimeoutError` than wait."""
+        """Call `function` on the scheduler for a display. Raises `TimeoutError` after a second."""
         asked = self._begin(lambda: self._client.run_on_scheduler(function, *args))
         try:
             return asked.result(_POLL_SECONDS)
@@ -85,12 +85,15 @@ class Watchdog:
             self._begin(lambda: self._client.run_on_scheduler(function, *args))
 
     def _progress(self) -> tuple[int, bool, list[str]] | None:
-        with suppress(OSError):  # which includes a time-out
+        with suppress(OSError):  # `TimeoutError` is one of these.
             return self.ask_scheduler(progress, self.patience)
         return None
 
     def wait(self, futures: Sequence[Future], *, eagerly: bool = False) -> None:
-        """Wait for all of `futures`, and raise the first one's error, or `eagerly` the earliest."""
+        """Wait for all of `futures`, and raise the error of the first in the list that has failed.
+
+        With `eagerly`, raise as soon as any has failed, without waiting for the others.
+        """
         until = "FIRST_COMPLETED" if eagerly else "ALL_COMPLETED"
 
         def pending() -> list[Future]:

@@ -21,7 +21,7 @@ _REMEMBERED = 50
 class Operation:
     name: str
     expected: float = 0
-    """The flops of one that plans as it goes, roughly."""
+    """An estimate of the flops, for an operation that plans its steps as it goes."""
     planned: float = 0
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started: float = field(default_factory=time.monotonic)
@@ -52,7 +52,7 @@ def check_cancelled() -> None:
 
 
 class Activity:
-    """One cluster's operations. Any thread may read them, and cancel."""
+    """One cluster's operations. Any thread may read or cancel them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -60,12 +60,12 @@ class Activity:
         self._ended: deque[Operation] = deque(maxlen=_REMEMBERED)
 
     def operations(self) -> list[Operation]:
-        """Oldest first."""
+        """Return the operations that ended recently and then the running ones, oldest first."""
         with self._lock:
             return [*self._ended, *self._running]
 
     def cancel(self) -> int:
-        """Returns how many were running."""
+        """Ask every running operation to stop, and return how many there were."""
         with self._lock:
             for operation in self._running:
                 operation.stop.set()
@@ -84,7 +84,8 @@ class Activity:
         except (KeyboardInterrupt, CancelledError):
             operation.state = "cancelled"
             raise
-        except BaseException as error:  # as text, for the error would keep its frames' arrays
+        except BaseException as error:
+            # Only the text is kept, since the error would keep the arrays in its frames alive.
             operation.state, operation.error = "failed", f"{type(error).__name__}: {error}"
             raise
         finally:

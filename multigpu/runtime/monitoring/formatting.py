@@ -31,7 +31,7 @@ class Facts(NamedTuple):
 
 
 class Described:
-    """Shows itself by its facts."""
+    """A base class whose text and HTML displays both come from `_facts`."""
 
     def _facts(self) -> Facts:
         raise NotImplementedError
@@ -74,7 +74,7 @@ def device_of(worker: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def describe_devices(workers: Sequence[Mapping[str, Any]]) -> str:
-    """Such as "4 workers sharing 2 x NVIDIA H200"."""
+    """Return a phrase such as "4 workers sharing 2 x NVIDIA H200"."""
     distinct = len(set(map(device_of, workers)))
     names = " and ".join(sorted({worker["device"] for worker in workers}))
     relation = "sharing" if distinct < len(workers) else "on"
@@ -82,7 +82,7 @@ def describe_devices(workers: Sequence[Mapping[str, Any]]) -> str:
 
 
 def holdings(held: Mapping[str, int]) -> dict[str, str]:
-    """From the bytes that each place holds."""
+    """Return a display's rows for placement and memory, from the bytes that each place holds."""
     if not (places := list(held)):
         return {"placement": "unknown"}
     listed = ", ".join(places) if len(places) <= _NAMED_WORKERS else counted(len(places), "worker")

@@ -1,6 +1,6 @@
-"""A worker's state in a few numbers, which ride on its heartbeats to the scheduler.
+"""A worker's state in a few numbers, which its heartbeats carry to the scheduler.
 
-So watching a cluster costs one small call to the scheduler, whatever its size, and needs no port.
+Watching a cluster of any size therefore costs one small call to the scheduler, and needs no port.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ METRIC = "multigpu"
 
 
 class Transfers:
-    """What a worker has fetched from others. Dask's own log keeps only the last thousand."""
+    """A log of what a worker has fetched from others. Dask's own keeps only a thousand entries."""
 
     def __init__(self, worker: Worker) -> None:
         self._source = dask_compat.TransferLog(worker)

@@ -45,7 +45,7 @@ def _draw(
         while not over.is_set():
             try:
                 bar.n = min(flops_done(metrics(), operation.id), operation.flops)
-            except (WorkerLostError, OSError):  # the operation reports that itself
+            except (WorkerLostError, OSError):  # The operation raises its own error for this.
                 return
             bar.total = operation.flops or None
             bar.refresh()

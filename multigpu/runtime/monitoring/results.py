@@ -19,7 +19,7 @@ from multigpu.runtime.monitoring.formatting import Facts, holdings, timing
 
 
 def held_by_workers(team: Workers, futures: Sequence[Any]) -> dict[str, int]:
-    """Empty if they are lost or out of reach: a display must not raise."""
+    """Return the bytes of these results on each worker, or nothing if there is no answer."""
     with suppress(WorkerLostError, OSError):
         return team.watchdog.ask_scheduler(_held, [future.key for future in futures])
     return {}
@@ -31,7 +31,7 @@ def _held(keys: list[Any], dask_scheduler: Scheduler) -> dict[str, int]:
 
 
 def with_display(array: Array, team: Workers) -> Array:
-    """It stays a plain Dask array, and what is derived from it shows as Dask's own."""
+    """Attach our display to a Dask array. Arrays that are derived from it keep Dask's display."""
     if operation := latest.get():
         array._repr_mimebundle_ = partial(_bundle, weakref.ref(array), array.name, team, operation)
     return array
@@ -41,7 +41,7 @@ def _bundle(
     reference: weakref.ref[Array], name: str, team: Workers, operation: Operation, **options: object
 ) -> dict[str, str]:
     array = reference()
-    if array is None or array.name != name:  # it has been assigned to
+    if array is None or array.name != name:  # An assignment to its entries renames an array.
         return {}
     rows = {"shape": str(array.shape), "dtype": str(array.dtype), "chunks": str(array.npartitions)}
     rows |= holdings(held_by_workers(team, futures_of(array)))
