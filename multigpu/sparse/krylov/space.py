@@ -1,0 +1,120 @@
+"""Vectors shared among the ranks of a loop, as the iterations see them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.select import to_host
+from multigpu.backend.sparse_protocol import Csr, Product, Ratio
+from multigpu.runtime.comm.communicator import Communicator
+from multigpu.runtime.monitoring.telemetry import Curve, flops_in
+from multigpu.sparse.matrix.block import Block, Halo
+from multigpu.sparse.preconditioners.incomplete import Factors
+
+ONE = Ratio()
+
+
+class Space:
+    """Each method works on this rank's rows, and gives scalars that all ranks agree on."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        communicator: Communicator,
+        block: Block,
+        halo: Halo,
+        ghosts: Sequence[int],
+        dtype: DType,
+    ) -> None:
+        self.backend, self.communicator, self.dtype = backend, communicator, dtype
+        self.vectors = backend.sparse.vectors(dtype)
+        self.factors: Factors | None = None
+        self.flops, self._reported = 0.0, 0.0
+        self._block, self._halo, self._ghosts, self._height = block, halo, ghosts, len(block.rows)
+        counts = [self._height if peer == communicator.rank else n for peer, n in enumerate(ghosts)]
+        ends = np.cumsum(counts).tolist()
+        self._places = {p: slice(ends[p] - n, ends[p]) for p, n in enumerate(ghosts) if n}
+        self._with_ghosts: dict[int, tuple[Array, Array]] = {}
+        self.use(block.matrix)
+
+    def use(self, a: Csr) -> None:
+        """From now on multiply by `a`, which has the block's columns."""
+        self._product: Product = self.backend.sparse.product(a.astype(self.dtype))
+        self._nnz = a.data.size
+
+    def vector(self, sides: tuple[int, ...] = ()) -> Array:
+        """Zeros, with room for the ghosts around them, so that a product need not copy them."""
+        whole = self.backend.xp.zeros((self._block.matrix.width, *sides), self.dtype)
+        own = whole[self._block.below : self._block.below + self._height]
+        self._with_ghosts[id(own)] = own, whole
+        return own
+
+    def _agreed(self, sums: Array) -> list[Ratio]:
+        if len(sums):
+            self.communicator.allreduce(sums)
+        return [Ratio(1, (sums[i : i + 1],)) for i in range(len(sums))]
+
+    def multiply(self, x: Array, *, out: Array, dots: Sequence[Array] = ()) -> list[Ratio]:
+        """out = A x, for an `x` from `vector`. Returns d^H out for each of `dots`."""
+        whole = self._with_ghosts[id(x)][1]
+        sends = {peer: x.take(rows, axis=0) for peer, rows in self._halo.sends.items()}
+        self.communicator.exchange(
+            sends, {peer: whole[place] for peer, place in self._places.items()}
+        )
+        self.flops += 2 * (self._nnz * out.size // max(self._height, 1) + len(dots) * out.size)
+        return self._agreed(self.vectors.multiply(self._product, whole, out, dots))
+
+    def combine(
+        self, *terms: tuple[Ratio, Array], out: Array, dots: Sequence[Array] = ()
+    ) -> list[Ratio]:
+        """out = the sum of the terms, and may be the first one's vector. Returns as `multiply`."""
+        self.flops += 2 * (len(terms) - 1 + len(dots)) * terms[0][1].size
+        return self._agreed(self.vectors.combine(out, terms, dots))
+
+    def dot(self, x: Array, y: Array) -> Ratio:
+        """x^H y"""
+        return self.combine((ONE, y), out=None, dots=[x])[0]
+
+    def residual(self, x: Array, b: Array, *, out: Array) -> float:
+        """out = b - A x, and its norm. In single precision, rounding could hide all of it."""
+        self.vectors.resume()
+        if (wide := np.result_type(self.dtype, np.float64)) != self.dtype:
+            space = Space(
+                self.backend, self.communicator, self._block, self._halo, self._ghosts, wide
+            )
+            precise, r = space.vector(), space.vector()
+            precise[:] = x
+            norm = space.residual(precise, b.astype(wide), out=r)
+            out[:] = r
+            return norm
+        self.multiply(x, out=out)
+        (square,) = self.combine((-ONE, out), (ONE, b), out=out, dots=[out])
+        return math.sqrt(abs(square.over[0].item()))
+
+    def conj(self, z: Ratio) -> Ratio:
+        return Ratio(1, (z.over[0].conj(),)) if self.dtype.kind == "c" else z
+
+    def largest(self, *arrays: Array) -> Array:
+        """On the host, for each: the largest modulus in each column. NaN counts as infinity."""
+        xp = self.backend.xp
+        sizes = xp.stack([abs(x).max(axis=0) for x in arrays]).astype(np.float64)
+        return to_host(
+            self.communicator.allreduce(xp.where(xp.isnan(sizes), np.inf, sizes), largest=True)
+        )
+
+    def precondition(self, r: Array, *, out: Array) -> Array:
+        """M^-1 r: `out`, or `r` itself if there is no M."""
+        if not self.factors:
+            return r
+        self.factors.solve(self.backend, r, out)
+        self.flops += 2 * sum(len(t.matrix.data) for t in self.factors.triangles)
+        return out
+
+    def report(self, curve: Curve | None = None) -> None:
+        flops = flops_in(self.dtype, self.flops - self._reported)
+        self.communicator.progress.report(flops, None if self.communicator.rank else curve)
+        self._reported = self.flops

@@ -1,0 +1,1 @@
+"""The distributed sparse matrix: how it is stored, built and operated on."""

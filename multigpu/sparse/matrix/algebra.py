@@ -1,0 +1,167 @@
+"""Operations whose operands and results are all sparse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.select import to_host
+from multigpu.backend.sparse_protocol import Csr
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.plan import Plan
+from multigpu.sparse.matrix import csr, moving
+from multigpu.sparse.matrix.block import Block, Box
+from multigpu.sparse.matrix.distributed_csr import DistributedCsr, joined
+from multigpu.sparse.matrix.distributing import from_pieces
+from multigpu.sparse.matrix.partition import ranges
+
+_PRODUCTS_AT_ONCE = 2**26
+"""cuSPARSE's workspace grows with the multiplications, not with the result."""
+
+
+def scaled(
+    plan: Plan,
+    a: DistributedCsr,
+    dtype: DType,
+    *,
+    times: complex = 1,
+    over: complex = 1,
+    conj: bool = False,
+) -> DistributedCsr:
+    return a.with_values(plan, a.each(plan, _scale, dtype, times, over, conj), dtype)
+
+
+def _scale(
+    backend: Backend, block: Block, dtype: DType, times: complex, over: complex, conj: bool
+) -> Block:
+    data = block.matrix.data.astype(dtype, copy=False)
+    data = data if times == 1 else data * times
+    data = data if over == 1 else data / over
+    return replace(block, matrix=block.matrix._replace(data=data.conj() if conj else data))
+
+
+def added(
+    plan: Plan, executor: Executor, a: DistributedCsr, b: DistributedCsr, sign: int
+) -> DistributedCsr:
+    others = b.rows_at(plan, a.edges, a.homes(plan))
+    sums = a.each(plan, _add, others, common_dtype(a, b), sign)
+    blocksize = a.blocksize if a.blocksize == b.blocksize else None
+    return from_pieces(plan, executor, a.held(plan, sums), blocksize)
+
+
+def _add(backend: Backend, block: Block, parts: list[Box], dtype: DType, sign: int) -> Box:
+    (a, b), widened = csr.narrowed(block.whole_rows().astype(dtype), joined(backend, parts, dtype))
+    csr.check_size(len(a.data) + len(b.data))
+    c = backend.sparse.add(a, b if sign > 0 else b._replace(data=-b.data))
+    return Box(widened(csr.select(c, c.data != 0)))
+
+
+def multiplied(
+    plan: Plan, executor: Executor, a: DistributedCsr, b: DistributedCsr
+) -> DistributedCsr:
+    """Each block of `a` fetches the rows of `b` that its columns meet."""
+    homes, dtype = a.homes(plan), common_dtype(a, b)
+    shares = [
+        plan.call(_join, parts, dtype, on=worker, movable=True)
+        for parts, worker in zip(b.rows_at(plan, a.shares, homes), homes, strict=True)
+    ]
+    wanted = [moving.needed(plan, a, shares, rank) for rank in range(len(homes))]
+    (r, inner), (other, c) = a.blocksize or (0, 0), b.blocksize or (0, 0)
+    blocksize = (r, c) if inner == other > 0 and r * c > 1 else None
+    return from_pieces(
+        plan, executor, a.held(plan, a.each(plan, _multiply, wanted, dtype)), blocksize
+    )
+
+
+def _join(backend: Backend, parts: list[Box], dtype: DType) -> Box:
+    return Box(joined(backend, parts, dtype))
+
+
+def _multiply(backend: Backend, block: Block, parts: list[Box], dtype: DType) -> Box:
+    a = csr.unblocked(block.matrix).astype(dtype)
+    (b,), widened = csr.narrowed(joined(backend, parts, dtype))
+    slabs = (backend.sparse.multiply(slab, b) for slab in _slabs(backend, a, b))
+    return Box(widened(csr.stacked([csr.select(c, c.data != 0) for c in slabs], dtype)))
+
+
+def _slabs(backend: Backend, a: Csr, b: Csr) -> Iterator[Csr]:
+    xp = backend.xp
+    before = csr.offsets(xp, xp.diff(b.indptr)[a.indices], np.int64)[a.indptr]
+    marks = xp.arange(_PRODUCTS_AT_ONCE, max(int(before[-1]), _PRODUCTS_AT_ONCE), _PRODUCTS_AT_ONCE)
+    inner = set(to_host(xp.searchsorted(before, marks)).tolist()) - {a.height}
+    for rows in ranges((0, *sorted(inner), a.height)):
+        yield csr.cut(a, rows.start, rows.stop)
+
+
+@dataclass
+class _Turned(DevicePayload):
+    """Part of a block's transpose: `matrix` has one row for each of `rows`."""
+
+    rows: Array
+    matrix: Csr
+
+    def arrays(self) -> Iterable[Array]:
+        return self.rows, *self.matrix[:3]
+
+
+def transposed(plan: Plan, a: DistributedCsr, *, conj: bool = False) -> DistributedCsr:
+    """Each block is turned where it lies, and its parts go to those who own their rows."""
+    homes, turned, pieces = a.homes(plan), a.each(plan, _lock_holder, a.shape[0], conj), []
+    csr.check_size(*map(len, ranges(a.shares)))
+    for rank, (share, worker) in enumerate(zip(ranges(a.shares), homes, strict=True)):
+        parts = [
+            plan.call(_part, turned[peer], share, on=homes[peer], movable=True)
+            for peer, tally in enumerate(a.tallies)
+            if peer == rank or tally.ghosts[rank]
+        ]
+        pieces.append((plan.call(_merge, parts, len(share), on=worker, movable=True), worker))
+    return from_pieces(plan, a.executor, pieces, a.blocksize and a.blocksize[::-1])
+
+
+def _lock_holder(backend: Backend, block: Block, height: int, conj: bool) -> _Turned:
+    t = backend.sparse.transpose(csr.unblocked(block.matrix))
+    indices = t.indices.astype(csr.index_type(height)) + block.rows.start
+    return _Turned(
+        block.columns(), Csr(t.indptr, indices, t.data.conj() if conj else t.data, height)
+    )
+
+
+def _part(backend: Backend, whole: _Turned, share: range) -> _Turned:
+    start, stop = (int((whole.rows < edge).sum()) for edge in (share.start, share.stop))
+    return _Turned(whole.rows[start:stop] - share.start, csr.cut(whole.matrix, start, stop))
+
+
+def _merge(backend: Backend, parts: list[_Turned], height: int) -> Box:
+    """The parts come in the order of their columns, so each continues the rows of the last."""
+    xp, like = backend.xp, parts[0].matrix
+    if len(parts) == 1 and like.height == height:
+        return Box(like)
+    counts = xp.zeros(height, np.int64)
+    for part in parts:
+        counts[part.rows] += xp.diff(part.matrix.indptr)
+    indptr = csr.offsets(xp, counts, np.int64)
+    filled, total = indptr[:-1].copy(), int(indptr[-1])
+    indices, data = xp.empty(total, like.indices.dtype), xp.empty(total, like.dtype)
+    for part in parts:
+        a = part.matrix
+        places = (filled[part.rows] - a.indptr[:-1])[csr.rows_of(a)] + xp.arange(len(a.data))
+        indices[places], data[places] = a.indices, a.data
+        filled[part.rows] += xp.diff(a.indptr)
+    return Box(Csr(indptr, indices, data, like.width))
+
+
+def triangle(
+    plan: Plan, executor: Executor, a: DistributedCsr, *, lower: bool, strict: bool
+) -> DistributedCsr:
+    return from_pieces(plan, executor, a.held(plan, a.each(plan, _triangle, lower, strict)), None)
+
+
+def _triangle(backend: Backend, block: Block, lower: bool, strict: bool) -> Box:
+    a = block.whole_rows()
+    below = csr.rows_of(a) + block.rows.start - a.indices
+    return Box(csr.select(a, (below if lower else -below) >= int(strict)))

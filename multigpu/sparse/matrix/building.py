@@ -1,0 +1,123 @@
+"""The ways to make a sparse array."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from multigpu.backend.protocol import Backend
+from multigpu.backend.select import backend_of
+from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.data.operands import as_operand, is_dask
+from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.execution.executor import Executor
+from multigpu.runtime.execution.immediate import ProcessExecutor
+from multigpu.runtime.execution.plan import Plan
+from multigpu.sparse.matrix import csr, inputs
+from multigpu.sparse.matrix.array import SparseArray, is_sparse, wrap
+from multigpu.sparse.matrix.block import Box, whole_rows
+from multigpu.sparse.matrix.distributed_csr import DistributedCsr
+from multigpu.sparse.matrix.distributing import from_matrix, from_pieces
+from multigpu.sparse.matrix.placing import collected, is_at
+from multigpu.sparse.matrix.shapes import check_blocksize, check_shape
+
+
+def _site(*matrices: Any) -> Executor:
+    """The workers, or with no cluster the device that the matrices are on."""
+    if team := current_workers():
+        return ClusterExecutor(team)
+    arrays = (inputs.values_of(m) if inputs.is_library_matrix(m) else m for m in matrices)
+    return ProcessExecutor(backend_of(*arrays), as_dask=True)
+
+
+def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> SparseArray:
+    """Put a matrix on the workers, as row blocks with about as many entries each.
+
+    With no cluster it stays in this process, on the device that `m` is on.
+
+    Parameters
+    ----------
+    m
+        A sparse matrix in any of SciPy's or CuPy's formats, or a dense array. Duplicates are
+        added up and stored zeros are kept. A vector becomes one column, and integers float64.
+    blocksize
+        Store it as BSR, in blocks of this shape. By default BSR stays as it is, and all else
+        becomes CSR; 1 asks for CSR.
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> a = mg.sparse.asarray([[2, 0], [1, 3]])
+    >>> a.nnz, mg.to_numpy(a @ [1, 1])
+    (3, array([2., 4.]))
+    """
+    size = check_blocksize(getattr(m, "blocksize", None) if blocksize is None else blocksize)
+    if isinstance(m, SparseArray):
+        return wrap(_again(m._spread, size))
+    if is_dask(m):
+        check_shape(m.shape, "m")
+        rows = m if m.ndim == 1 else m.rechunk({1: -1})
+        return from_row_blocks(rows.to_delayed().ravel(), blocksize=size)
+    m = m if is_sparse(m) else as_operand(m, "m")
+    executor = _site(m)
+    return wrap(
+        executor.run("asarray", lambda p: from_matrix(p, executor, inputs.compressed(m, "m"), size))
+    )
+
+
+def _again(a: DistributedCsr, blocksize: csr.Blocksize | None) -> DistributedCsr:
+    """Balanced over the workers now in use."""
+    executor = ClusterExecutor(team) if (team := current_workers()) else a.executor
+
+    def build(plan: Plan) -> DistributedCsr:
+        if not is_at(a, executor):
+            return from_matrix(plan, executor, collected(a), blocksize)
+        if blocksize == a.blocksize and set(plan.workers) == set(a.workers):
+            return a
+        return from_pieces(plan, executor, a.held(plan, a.each(plan, whole_rows)), blocksize)
+
+    return executor.run("asarray", build)
+
+
+def from_row_blocks(
+    blocks: Iterable[Any], *, blocksize: int | tuple[int, int] | None = None
+) -> SparseArray:
+    """Build a matrix on the workers, so that the client never holds it.
+
+    Parameters
+    ----------
+    blocks
+        Delayed objects or futures, from top to bottom, that each give some rows, over all the
+        columns, in any form that `asarray` takes. Their heights and dtypes may differ.
+    blocksize
+        Store it as BSR, in blocks of this shape.
+    """
+    import dask
+    from distributed import Future
+
+    size = check_blocksize(blocksize)
+    if is_sparse(blocks) or not isinstance(blocks, Iterable) or dask.is_dask_collection(blocks):
+        raise TypeError("blocks must be a list of delayed objects or futures; or use asarray")
+    if not (given := list(blocks)):
+        raise ValueError("blocks is empty; give at least one")
+    if any(isinstance(block, SparseArray) for block in given):
+        raise TypeError("a block cannot be a multigpu array; pass its to_scipy()")
+    if not current_workers():
+        if any(isinstance(block, Future) for block in given):
+            raise ValueError("these futures' cluster has closed; start one, and submit them again")
+        given = list(dask.compute(*given, traverse=False))
+    executor = _site(*given)
+
+    def build(plan: Plan) -> DistributedCsr:
+        made = plan.compute(given)
+        pieces = [
+            (plan.call(_compress, block, i, on=holder, movable=True), holder)
+            for i, (block, holder) in enumerate(zip(made, plan.holders(made), strict=True))
+        ]
+        return from_pieces(plan, executor, pieces, size)
+
+    return wrap(executor.run("from_row_blocks", build))
+
+
+def _compress(backend: Backend, block: Any, number: int) -> Box:
+    return Box(csr.on_device(backend, inputs.compressed(block, f"block {number}")))

@@ -1,0 +1,123 @@
+"""Operations between a sparse matrix and dense ones."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, Literal
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.execution.plan import Handle, Plan
+from multigpu.runtime.monitoring.telemetry import Work, flops_in
+from multigpu.sparse.matrix import csr, moving
+from multigpu.sparse.matrix.block import Block, Box
+from multigpu.sparse.matrix.distributed_csr import DistributedCsr
+from multigpu.sparse.matrix.moving import Rows
+from multigpu.sparse.matrix.placing import placed, site_for
+
+
+def _for_columns(plan: Plan, a: DistributedCsr, x: Array, dtype: DType) -> list[list[Handle]]:
+    """For each block, the rows of `x` that its columns meet."""
+    homes = a.homes(plan)
+    shares = [
+        plan.call(moving.share, rows, dtype, on=worker, movable=True)
+        for rows, worker in zip(moving.deal(plan, x, a.shares, homes), homes, strict=True)
+    ]
+    return [moving.needed(plan, a, shares, rank) for rank in range(len(homes))]
+
+
+def times(matrix: DistributedCsr, x: Array) -> Array:
+    """The product with a vector, a matrix or a stack."""
+    executor, dtype = site_for(matrix, x), common_dtype(matrix, x)
+    sides = math.prod((*x.shape[:-2], *x.shape[1:][-1:]))
+
+    def build(plan: Plan) -> Array:
+        a, handles = placed(plan, executor, matrix), []
+        a.reserve(plan, sides * dtype.itemsize)
+        parts = _for_columns(plan, a, x, dtype)
+        for block, own, tally, on in zip(a.blocks, parts, a.tallies, a.homes(plan), strict=True):
+            work = Work(flops=flops_in(dtype, 2 * tally.nnz * sides), bytes=tally.nbytes)
+            handles.append(plan.call(_times, block, own, x.shape, on=on, work=work, movable=True))
+        return moving.result(plan, executor, handles, moving.chunks_of(x.shape, a.edges), dtype)
+
+    return executor.run("sparse_matmul", build)
+
+
+def _times(backend: Backend, block: Block, parts: list[Box], shape: tuple[int, ...]) -> Array:
+    x = moving.extended(backend, parts)
+    out = backend.xp.empty((len(block.rows), *x.shape[1:]), x.dtype)
+    backend.sparse.product(block.matrix.astype(x.dtype))(x, out)
+    return moving.as_operand_was(out, shape)
+
+
+def sampled(plan: Plan, a: DistributedCsr, x: Array, y: Array) -> DistributedCsr:
+    """x y^T, where `a` has entries."""
+    dtype = common_dtype(x, y)
+    left = moving.deal(plan, x, a.edges, a.homes(plan))
+    blocks = a.each(plan, _sample, left, _for_columns(plan, a, y, dtype), dtype)
+    return a.with_values(plan, blocks, dtype)
+
+
+def _sample(backend: Backend, block: Block, x: Rows, y: list[Box], dtype: DType) -> Block:
+    a, left = csr.unblocked(block.matrix), moving.contiguous(backend, x, dtype)
+    a = a._replace(data=backend.xp.empty(len(a.data), dtype))
+    data = backend.sparse.sample(a, left, moving.extended(backend, y))
+    return replace(block, matrix=csr.blocked(a._replace(data=data), block.matrix.blocksize))
+
+
+def gathered(plan: Plan, a: DistributedCsr, x: Array) -> DistributedCsr:
+    """`x`, where `a` has entries."""
+    rows, dtype = moving.deal(plan, x, a.edges, a.homes(plan)), common_dtype(x)
+    return a.with_values(plan, a.each(plan, _gather, rows, dtype), dtype)
+
+
+def _gather(backend: Backend, block: Block, rows: Rows, dtype: DType) -> Block:
+    a, x = csr.unblocked(block.matrix), moving.side_by_side(backend, rows, dtype)
+    data = x.reshape(len(x), block.width)[csr.rows_of(a), block.columns()[a.indices]]
+    return replace(block, matrix=csr.blocked(a._replace(data=data), block.matrix.blocksize))
+
+
+def scattered(matrix: Any, y: Array | None, how: Literal["set", "add"]) -> Array:
+    """A dense copy of `y`, or of zeros, with the matrix's entries set or added in."""
+    operands = [matrix] if y is None else [matrix, y]
+    executor, dtype = site_for(*operands), common_dtype(*operands)
+
+    def build(plan: Plan) -> Array:
+        a = placed(plan, executor, matrix)
+        a.reserve(plan, a.shape[1] * dtype.itemsize)
+        rows = None if y is None else moving.deal(plan, y, a.edges, a.homes(plan))
+        chunks = moving.chunks_of(a.shape if y is None else y.shape, a.edges)
+        return moving.result(
+            plan, executor, a.each(plan, _scatter, rows, dtype, how), chunks, dtype
+        )
+
+    return executor.run("scatter" if y is not None else "todense", build)
+
+
+def _scatter(backend: Backend, block: Block, rows: Rows | None, dtype: DType, how: str) -> Array:
+    a, shape = block.whole_rows(), (len(block.rows), block.width)
+    if rows is None:
+        out = backend.xp.zeros(shape, dtype)
+    else:
+        out = moving.side_by_side(backend, rows, dtype).copy(order="C")
+    matrix, places = out.reshape(shape), (csr.rows_of(a), a.indices)
+    matrix[places] = matrix[places] + a.data if how == "add" else a.data
+    return out
+
+
+def diagonal(a: DistributedCsr) -> Array:
+    length = min(a.shape)
+    edges = (*(edge for edge in a.edges[:-1] if edge < max(length, 1)), length)
+
+    def build(plan: Plan) -> Array:
+        handles = a.each(plan, _diagonal)[: len(edges) - 1]
+        return moving.result(plan, a.executor, handles, moving.chunks_of((length,), edges), a.dtype)
+
+    return a.executor.run("diagonal", build)
+
+
+def _diagonal(backend: Backend, block: Block) -> Array:
+    a, start = block.whole_rows(), block.rows.start
+    found = csr.diagonal(a._replace(indices=a.indices.astype("i8") - start))
+    return found[: max(block.width - start, 0)]

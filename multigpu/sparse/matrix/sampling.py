@@ -1,0 +1,96 @@
+"""Dense values at a sparse matrix's entries, and the reverse."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.runtime.data.operands import as_operand, common_dtype
+from multigpu.runtime.execution.plan import Plan
+from multigpu.sparse.matrix import csr, moving, products
+from multigpu.sparse.matrix.array import is_sparse, operand, sparse_result
+from multigpu.sparse.matrix.block import Block, Box
+from multigpu.sparse.matrix.distributed_csr import joined
+from multigpu.sparse.matrix.placing import placed, site_for
+from multigpu.sparse.matrix.shapes import dense_like, shape_of
+
+
+def sddmm(pattern: Any, x: Any, y: Any) -> Any:
+    """``x @ y`` at the stored entries of `pattern`, whose values do not matter.
+
+    Parameters
+    ----------
+    pattern : sparse (m, n)
+    x : (m, k)
+    y : (k, n)
+
+    Examples
+    --------
+    >>> import multigpu as mg, scipy.sparse
+    >>> mg.sparse.sddmm(scipy.sparse.eye_array(2), [[1], [2]], [[3, 4]]).toarray()
+    array([[3., 0.],
+           [0., 8.]])
+    """
+    a, x, y = operand(pattern, "pattern"), as_operand(x, "x"), as_operand(y, "y")
+    if not (x.ndim == y.ndim == 2 and x.shape[1] == len(y) and (len(x), y.shape[1]) == shape_of(a)):
+        raise ValueError(
+            f"x @ y must have the pattern's shape {a.shape}, but their shapes are "
+            f"{x.shape} and {y.shape}"
+        )
+    return sparse_result("sddmm", lambda plan, _, *args: products.sampled(plan, *args), [a], x, y.T)
+
+
+def gather(pattern: Any, x: Any) -> Any:
+    """The dense `x` at the stored entries of `pattern`, which has its shape, as a sparse matrix."""
+    a = operand(pattern, "pattern")
+    x = dense_like(shape_of(a), x, "x")
+    return sparse_result("gather", lambda plan, _, *args: products.gathered(plan, *args), [a], x)
+
+
+def scatter(A: Any, y: Any) -> Array:
+    """A copy of the dense `y`, in which the stored entries of `A` replace those at their places."""
+    a = operand(A, "A")
+    return products.scattered(a, dense_like(shape_of(a), y, "y"), "set")
+
+
+def vdot(A: Any, y: Any) -> Any:
+    """The sum of ``conj(A) * y`` over the stored entries of `A`, for a sparse or a dense `y`."""
+    matrix = operand(A, "A")
+    other = operand(y, "y") if is_sparse(y) else dense_like(shape_of(matrix), y, "y")
+    if shape_of(other) != shape_of(matrix):
+        raise ValueError(f"the shapes {matrix.shape} and {other.shape} of A and y must be equal")
+    executor, dtype = site_for(matrix, other), common_dtype(matrix, other)
+
+    def build(plan: Plan) -> Any:
+        a = placed(plan, executor, matrix)
+        if is_sparse(y):
+            rows = placed(plan, executor, other, "y").rows_at(plan, a.edges, a.homes(plan))
+            sums = a.each(plan, _with_sparse, rows, dtype)
+        else:
+            sums = a.each(
+                plan, _with_dense, moving.deal(plan, other, a.edges, a.homes(plan)), dtype
+            )
+        return dtype.type(sum(plan.fetch(plan.finish(sums))))
+
+    return executor.run("vdot", build)
+
+
+def _dot(x: Array, y: Array) -> complex:
+    return (x.conj() * y).sum(dtype=np.result_type(y.dtype, np.float64)).item()
+
+
+def _with_dense(backend: Backend, block: Block, rows: moving.Rows, dtype: DType) -> complex:
+    a, y = block.whole_rows(), moving.side_by_side(backend, rows, dtype)
+    return _dot(a.data, y.reshape(a.height, a.width)[csr.rows_of(a), a.indices])
+
+
+def _with_sparse(backend: Backend, block: Block, parts: list[Box], dtype: DType) -> complex:
+    (a, b), _ = csr.narrowed(block.whole_rows(), joined(backend, parts, dtype))
+    if not len(b.data):
+        return 0
+    ours, theirs = (csr.rows_of(m) * m.width + m.indices for m in (a, b))
+    at = np.minimum(backend.xp.searchsorted(theirs, ours), len(theirs) - 1)
+    both = theirs[at] == ours
+    return _dot(a.data[both], b.data[at[both]])

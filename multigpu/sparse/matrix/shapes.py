@@ -1,0 +1,56 @@
+"""Refusing wrong shapes, before any work starts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from multigpu.backend.protocol import Array
+from multigpu.runtime.data.operands import as_operand, positive_integer
+from multigpu.sparse.matrix import csr
+
+
+def check_shape(shape: tuple[int, ...], name: str) -> tuple[int, int]:
+    """A vector is one column."""
+    if len(shape) not in (1, 2):
+        raise ValueError(f"{name} must be a matrix or a vector, not of shape {shape}")
+    return int(shape[0]), int(shape[1]) if shape[1:] else 1
+
+
+def check_blocksize(blocksize: Any) -> csr.Blocksize | None:
+    if blocksize is None:
+        return None
+    sides = tuple(blocksize) if isinstance(blocksize, tuple | list) else (blocksize,) * 2
+    if len(sides) != 2:
+        raise ValueError(f"blocksize must be a positive integer or two, not {blocksize!r}")
+    r, c = (positive_integer("blocksize", side) for side in sides)
+    return None if r == c == 1 else (r, c)
+
+
+def shape_of(m: Any) -> tuple[int, int]:
+    return check_shape(m.shape, "the operand")
+
+
+def dense_like(shape: tuple[int, int], x: Any, name: str) -> Array:
+    x = as_operand(x, name)
+    if x.shape != shape and (*x.shape, 1) != shape:
+        raise ValueError(f"{name} must have the sparse one's shape {shape}, not {x.shape}")
+    return x
+
+
+def sides(shape: tuple[int, ...], b: Any, name: str) -> Array:
+    """A dense vector or matrix with as many rows."""
+    b = as_operand(b, name)
+    if b.ndim not in (1, 2) or b.shape[0] != shape[0]:
+        raise ValueError(
+            f"{name} must be a vector or a matrix with as many rows as the sparse matrix, "
+            f"but their shapes are {b.shape} and {shape}"
+        )
+    return b
+
+
+def check_product(left: tuple[int, ...], right: tuple[int, ...]) -> None:
+    if not (left and right) or left[-1] != right[-2:][0]:
+        raise ValueError(
+            "the left operand must have as many columns as the right has rows, "
+            f"but their shapes are {left} and {right}"
+        )

@@ -1,0 +1,1 @@
+"""Preconditioners and sparse triangular solves, which are set up once and applied many times."""

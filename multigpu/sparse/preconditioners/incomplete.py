@@ -1,0 +1,120 @@
+"""A preconditioner's factors, from one worker's diagonal block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.sparse_protocol import Csr
+from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError, out_of_range
+from multigpu.runtime.data.payload import DevicePayload
+from multigpu.sparse.matrix import csr
+from multigpu.sparse.matrix.block import Block
+from multigpu.sparse.preconditioners.prepared import Triangle
+
+_SHIFTS = 0.0, *(1e-3 * 2**k for k in range(40))
+"""Diagonal dominance, which makes IC(0) exist, comes long before the last."""
+
+
+@dataclass
+class Factors(DevicePayload):
+    """M = L U, or a diagonal."""
+
+    triangles: tuple[Triangle, ...] = ()
+    diagonal: Array = None
+    shift: float = 0
+
+    def arrays(self) -> Iterable[Array]:
+        return [x for t in self.triangles for x in t.arrays()] or [self.diagonal]
+
+    def solve(self, backend: Backend, r: Array, out: Array) -> None:
+        if not self.triangles:
+            with np.errstate(all="ignore"):
+                backend.xp.divide(r, self.diagonal[:, None] if r.ndim == 2 else self.diagonal, out)
+            return
+        (lower, upper), y = self.triangles, backend.xp.empty_like(r)
+        lower.solve(backend, r, y)
+        upper.solve(backend, y, out)
+
+
+class ZeroPivotError(SingularMatrixError):
+    """The matrix itself may well be regular."""
+
+    def __str__(self) -> str:
+        return (
+            f"the preconditioner meets a zero pivot at row {self.index}; reorder the rows so that "
+            "the diagonal is large, or use ilu0 with a boost"
+        )
+
+
+class BreakdownError(NotPositiveDefiniteError):
+    """The matrix itself may well be positive definite."""
+
+    def __str__(self) -> str:
+        return (
+            f"IC(0) meets a pivot that is not positive at row {self.index}; if the diagonal is "
+            "positive, pass a larger shift or shift='auto', and otherwise use ilu0"
+        )
+
+
+def _with_diagonal(backend: Backend, a: Csr) -> Csr:
+    return backend.sparse.add(a, csr.identity(backend.xp, a.height, 0, a.dtype))
+
+
+def jacobi(backend: Backend, block: Block) -> Factors:
+    block.check_finite("A")
+    diagonal = csr.diagonal(block.split()[0])
+    if (row := csr.first(diagonal == 0)) is not None:
+        raise ZeroPivotError(block.rows[row])
+    return Factors(diagonal=diagonal)
+
+
+def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
+    block.check_finite("A")
+    a = _with_diagonal(backend, block.split()[0])
+    a, rows = a._replace(data=backend.sparse.ilu0(a, boost)), csr.rows_of(a)
+    on_diagonal = a.indices == rows
+    if boost:  # cuSPARSE looks only at those that it divides by
+        a.data[on_diagonal & (abs(a.data) <= boost)] = boost
+    if (at := csr.first((on_diagonal & (a.data == 0)) | ~np.isfinite(a.data))) is not None:
+        raise out_of_range() if a.data[at] else ZeroPivotError(block.rows[int(rows[at])])
+    upper = csr.select(a, a.indices >= rows)
+    a.data[on_diagonal] = 1
+    return _factors(backend, csr.select(a, a.indices <= rows), upper, 0)
+
+
+def ic0(backend: Backend, block: Block, shift: float | None) -> Factors:
+    """Of A + shift diag(A), or with None for the least of `_SHIFTS` that works.
+
+    ILU(0) of a Hermitian matrix is L (D L^H), whose pivots D show plainly where it breaks down.
+    """
+    block.lower_triangle().check_finite("A")
+    own = block.split()[0]
+    below = csr.select(own, own.indices < csr.rows_of(own))
+    above = backend.sparse.transpose(below._replace(data=below.data.conj()))
+    a = _with_diagonal(backend, backend.sparse.add(below, above))
+    rows, diagonal = csr.rows_of(a), csr.diagonal(own).real
+    on_diagonal, noise = a.indices == rows, diagonal * np.finfo(a.dtype).eps
+    if (row := csr.first(diagonal <= 0)) is not None and shift is None:
+        raise BreakdownError(block.rows[row])
+
+    for tried in _SHIFTS if shift is None else [shift]:
+        a.data[on_diagonal] = diagonal * (1 + tried)
+        data = backend.sparse.ilu0(a, None)
+        pivots = data[on_diagonal].real
+        if (row := csr.first(~((pivots > abs(noise)) & np.isfinite(pivots)))) is None:
+            break
+    else:
+        raise BreakdownError(block.rows[row or 0])
+    data[on_diagonal] = 1
+    lower = csr.select(a._replace(data=data * np.sqrt(pivots)[a.indices]), a.indices <= rows)
+    upper = backend.sparse.transpose(lower._replace(data=lower.data.conj()))
+    return _factors(backend, lower, upper, tried)
+
+
+def _factors(backend: Backend, lower: Csr, upper: Csr, shift: float) -> Factors:
+    triangles = Triangle(lower, True).analyse(backend), Triangle(upper, False).analyse(backend)
+    return Factors(triangles, shift=shift)
