@@ -20,10 +20,11 @@ from multigpu.runtime.data.operands import (
     is_python_scalar,
 )
 from multigpu.runtime.execution.lazy import common_chunks, map_batch
-from multigpu.runtime.monitoring.telemetry import flops_in
+from multigpu.runtime.monitoring.telemetry import flops_in, named
 
 Shape = tuple[int, ...]
 _NAMES = {4: ("dl", "d", "du", "b"), 6: ("ds", "dl", "d", "du", "dw", "b")}
+_solve_block = named("solve_block")(solve_block)
 
 
 def solve_tridiagonal(
@@ -108,7 +109,7 @@ def _solve_whole(
 ) -> Array:
     return map_batch(
         operation,
-        solve_block,
+        _solve_block,
         operands,
         options,
         shape=shape,
@@ -123,8 +124,8 @@ def _prepare(
 ) -> tuple[list[Array], Shape, Options]:
     """The operands with as many axes as the solution, its shape, and the options."""
     check_choice("on_singular", on_singular, ("raise", "nan"))
-    named = zip(given, _NAMES[len(given)], strict=True)
-    operands = [x if is_python_scalar(x) else as_operand(x, name) for x, name in named]
+    pairs = zip(given, _NAMES[len(given)], strict=True)
+    operands = [x if is_python_scalar(x) else as_operand(x, name) for x, name in pairs]
     dtype = common_dtype(*operands)
     operands = [np.asarray(x, dtype) if is_python_scalar(x) else x for x in operands]
     paddings, shape, axis = _align(tuple(x.shape for x in operands), operator.index(axis), periodic)

@@ -34,7 +34,7 @@ from multigpu.runtime.data.regions import spans
 from multigpu.runtime.execution.executor import executor_of
 from multigpu.runtime.execution.lazy import chunked_like
 from multigpu.runtime.execution.plan import Chunks, grid
-from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work, named, task_name
 
 _LARGEST_SPIKES = 4
 """Of |v| + |w|. The residual grows in proportion; a dominant matrix stays below 1."""
@@ -42,10 +42,10 @@ _LARGEST_SPIKES = 4
 
 @dataclass
 class _Arrays(DevicePayload):
-    named: dict[str, Array]
+    by_name: dict[str, Array]
 
     def arrays(self) -> Iterable[Array]:
-        return self.named.values()
+        return self.by_name.values()
 
 
 def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options) -> Array:
@@ -65,7 +65,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
     graph: dict[object, Task] = {}
 
     def add(function: Any, place: tuple[int, ...], *args: object, work: Work = NO_WORK) -> TaskRef:
-        key = f"solve_tridiagonal{function.__name__}-{token}", *place
+        key = f"solve_tridiagonal_{task_name(function)}-{token}", *place
         graph[key] = Task(key, run_task, Label.lazy("solve_tridiagonal"), work, function, *args)
         return TaskRef(key)
 
@@ -92,6 +92,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
     return da.Array(layers, name, chunks, meta=executor.meta(len(chunks), options.dtype))
 
 
+@named("piece")
 def _piece(
     backend: Backend, options: Options, n: int, coupled: tuple[bool, bool], *operands: Array
 ) -> _Arrays:
@@ -119,7 +120,7 @@ def _piece(
         for row, end in enumerate((0, -1)):
             tie[row, 0], tie[row, 1 + row] = v[..., end], 1
             tie[row, 3], tie[row, 4] = w[..., end], g[..., end]
-        named = {"g": g, "v": v, "w": w, "tie": tie, "vanished": xp.full(g.shape[:-1], -1)}
+        arrays = {"g": g, "v": v, "w": w, "tie": tie, "vanished": xp.full(g.shape[:-1], -1)}
 
         safe = (xp.abs(v) + xp.abs(w) <= _LARGEST_SPIKES).all(axis=-1)
         if not safe.all():
@@ -127,9 +128,9 @@ def _piece(
             rows = _rows_of(xp, [last_axis(x) for x in (*diagonals, b)], g.shape, unsafe, coupled)
             condensed = orthogonal.condense(xp, rows, singular_tolerance(n, g.dtype))
             tie.reshape(2, 5, -1)[:, :, unsafe] = condensed.tie
-            named["vanished"].reshape(-1)[unsafe] = condensed.vanished
-            named.update(unsafe=unsafe, rows=rows)
-    return _Arrays(named)
+            arrays["vanished"].reshape(-1)[unsafe] = condensed.vanished
+            arrays.update(unsafe=unsafe, rows=rows)
+    return _Arrays(arrays)
 
 
 def _rows_of(
@@ -153,10 +154,12 @@ def _rows_of(
     return rows
 
 
+@named("tie")
 def _tie(backend: Backend, piece: _Arrays) -> _Arrays:
-    return _Arrays({name: piece.named[name] for name in ("tie", "vanished")})
+    return _Arrays({name: piece.by_name[name] for name in ("tie", "vanished")})
 
 
+@named("join")
 def _join(
     backend: Backend,
     options: Options,
@@ -166,7 +169,7 @@ def _join(
 ) -> _Arrays:
     """The first and the last unknown of each piece in turn, along axis 0."""
     xp, n, rows = backend.xp, sum(pieces), spans(pieces)
-    ties, vanished = (xp.stack([part.named[k] for part in parts]) for k in ("tie", "vanished"))
+    ties, vanished = (xp.stack([part.by_name[k] for part in parts]) for k in ("tie", "vanished"))
     batch = ties.shape[3:]
     system = xp.zeros((6, 2 * len(pieces), *batch), options.dtype)
     system[1:, 0::2] = xp.moveaxis(ties[:, 0], 0, 1)
@@ -196,23 +199,25 @@ def _join(
     return _Arrays({"x": x})
 
 
+@named("ends")
 def _ends(backend: Backend, joined: _Arrays, j: int) -> _Arrays:
-    x = joined.named["x"]
+    x = joined.by_name["x"]
     return _Arrays({"ends": backend.xp.stack([x[(2 * j + k) % len(x)] for k in range(-1, 3)])})
 
 
+@named("finish")
 def _finish(backend: Backend, axis: int, piece: _Arrays, around: _Arrays) -> Array:
-    xp, named, ends = backend.xp, piece.named, around.named["ends"]
+    xp, arrays, ends = backend.xp, piece.by_name, around.by_name["ends"]
     # In the solution's own axes, so that it keeps g's order in memory.
     g, v, w, before, after = (
         xp.moveaxis(x, -1, axis)
-        for x in (named["g"], named["v"], named["w"], ends[0, ..., None], ends[3, ..., None])
+        for x in (arrays["g"], arrays["v"], arrays["w"], ends[0, ..., None], ends[3, ..., None])
     )
     with np.errstate(all="ignore"):
         x = g - v * before
         x -= w * after
-        if (unsafe := named.get("unsafe")) is not None:
-            levels = orthogonal.condense(xp, named["rows"], 0).levels
+        if (unsafe := arrays.get("unsafe")) is not None:
+            levels = orthogonal.condense(xp, arrays["rows"], 0).levels
             lines = xp.moveaxis(x, axis, -1)[None]
             solved = orthogonal.expand(xp, levels, ends.reshape(4, -1)[:, unsafe])
             lines[tuple(xp.unravel_index(unsafe, lines.shape[:-1]))] = solved.T

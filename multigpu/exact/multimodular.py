@@ -28,7 +28,7 @@ from multigpu.exact.sizes import minor_bits
 from multigpu.runtime.data.regions import even_sizes
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
-from multigpu.runtime.monitoring.telemetry import Work
+from multigpu.runtime.monitoring.telemetry import Work, named
 
 _ATTEMPTS = 3
 _FEW_PRIMES = 4
@@ -103,6 +103,7 @@ def eliminate(executor: Executor, system: Array, primes: list[int]) -> dict[int,
     return {prime: x for prime, x in zip(primes, residues, strict=True) if x[0, -1]}
 
 
+@named("eliminate")
 def _eliminate(backend: Backend, system: Array, primes: list[int]) -> Array:
     return to_host(backend.modular().solve(backend.asarray(system), primes))
 
@@ -120,6 +121,7 @@ def rebuild(executor: Executor, system: Array, lucky: dict[int, Array]) -> list[
     return None if any(part is None for part in parts) else parts
 
 
+@named("rebuild")
 def _rebuild(backend: Backend, system: Array, group: tuple[slice, list[int], Array]) -> Array:
     share, primes, residues = group
     modular = backend.modular()

@@ -25,7 +25,7 @@ from multigpu.runtime.data.regions import Region, regions_of, shape_of, spans
 from multigpu.runtime.execution.executor import executor_of
 from multigpu.runtime.execution.lazy import chunked_like
 from multigpu.runtime.execution.plan import grid
-from multigpu.runtime.monitoring.telemetry import Label, Work
+from multigpu.runtime.monitoring.telemetry import Label, Work, named
 
 Notes = dict[str, float]
 """What was found out about one chunk."""
@@ -128,6 +128,7 @@ def _write_chunk(
     return run_task(Label.lazy("save"), work, _write, target, inspect, dtype, region, *blocks)
 
 
+@named("write")
 def _write(
     backend: Backend,
     target: Target,

@@ -18,7 +18,7 @@ from multigpu.runtime.cluster.cluster import current_workers
 from multigpu.runtime.cluster.plugin import run_task
 from multigpu.runtime.data.regions import Region, shape_of, spans
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
-from multigpu.runtime.monitoring.telemetry import Label, Work
+from multigpu.runtime.monitoring.telemetry import Label, Work, named
 
 MOST_BYTES = 2**46
 _LARGEST_WHOLE_MATRIX = 2**30
@@ -99,5 +99,6 @@ def _read_chunk(file: OnDisk, edges: list[list[slice]], block_id: tuple[int, ...
     return run_task(Label.lazy("load"), work, _read, file, region)
 
 
+@named("read")
 def _read(backend: Backend, file: OnDisk, region: Region) -> Array:
     return backend.asarray(file.read(region))

@@ -14,7 +14,7 @@ from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Handle, Plan
 from multigpu.runtime.monitoring.activity import current
-from multigpu.runtime.monitoring.telemetry import flops_in
+from multigpu.runtime.monitoring.telemetry import flops_in, named
 from multigpu.sparse.krylov.space import Space
 from multigpu.sparse.matrix import moving
 from multigpu.sparse.matrix.block import Block, Halo
@@ -61,6 +61,7 @@ def run(
     return executor.array(stored, chunks, dtype), note
 
 
+@named("iterate")
 @np.errstate(all="ignore")
 def _iterate(
     backend: Backend,
@@ -80,9 +81,11 @@ def _iterate(
     return _Outcome(x.reshape(len(x), *shape[1:]), note, flops_in(dtype, space.flops))
 
 
+@named("x")
 def _x(backend: Backend, outcome: _Outcome) -> Array:
     return outcome.x
 
 
+@named("note")
 def _note(backend: Backend, outcome: _Outcome) -> tuple[Any, float]:
     return outcome.note, outcome.flops

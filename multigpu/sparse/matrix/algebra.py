@@ -14,6 +14,7 @@ from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr, moving
 from multigpu.sparse.matrix.block import Block, Box
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr, joined
@@ -36,6 +37,7 @@ def scaled(
     return a.with_values(plan, a.each(plan, _scale, dtype, times, over, conj), dtype)
 
 
+@named("scale")
 def _scale(
     backend: Backend, block: Block, dtype: DType, times: complex, over: complex, conj: bool
 ) -> Block:
@@ -54,6 +56,7 @@ def added(
     return from_pieces(plan, executor, a.held(plan, sums), blocksize)
 
 
+@named("add")
 def _add(backend: Backend, block: Block, parts: list[Box], dtype: DType, sign: int) -> Box:
     (a, b), widened = csr.narrowed(block.whole_rows().astype(dtype), joined(backend, parts, dtype))
     csr.check_size(len(a.data) + len(b.data))
@@ -78,10 +81,12 @@ def multiplied(
     )
 
 
+@named("join")
 def _join(backend: Backend, parts: list[Box], dtype: DType) -> Box:
     return Box(joined(backend, parts, dtype))
 
 
+@named("multiply")
 def _multiply(backend: Backend, block: Block, parts: list[Box], dtype: DType) -> Box:
     a = csr.unblocked(block.matrix).astype(dtype)
     (b,), widened = csr.narrowed(joined(backend, parts, dtype))
@@ -111,7 +116,7 @@ class _Turned(DevicePayload):
 
 def transposed(plan: Plan, a: DistributedCsr, *, conj: bool = False) -> DistributedCsr:
     """Each block is turned where it lies, and its parts go to those who own their rows."""
-    homes, turned, pieces = a.homes(plan), a.each(plan, _lock_holder, a.shape[0], conj), []
+    homes, turned, pieces = a.homes(plan), a.each(plan, _turn, a.shape[0], conj), []
     csr.check_size(*map(len, ranges(a.shares)))
     for rank, (share, worker) in enumerate(zip(ranges(a.shares), homes, strict=True)):
         parts = [
@@ -123,7 +128,8 @@ def transposed(plan: Plan, a: DistributedCsr, *, conj: bool = False) -> Distribu
     return from_pieces(plan, a.executor, pieces, a.blocksize and a.blocksize[::-1])
 
 
-def _lock_holder(backend: Backend, block: Block, height: int, conj: bool) -> _Turned:
+@named("turn")
+def _turn(backend: Backend, block: Block, height: int, conj: bool) -> _Turned:
     t = backend.sparse.transpose(csr.unblocked(block.matrix))
     indices = t.indices.astype(csr.index_type(height)) + block.rows.start
     return _Turned(
@@ -131,11 +137,13 @@ def _lock_holder(backend: Backend, block: Block, height: int, conj: bool) -> _Tu
     )
 
 
+@named("part")
 def _part(backend: Backend, whole: _Turned, share: range) -> _Turned:
     start, stop = (int((whole.rows < edge).sum()) for edge in (share.start, share.stop))
     return _Turned(whole.rows[start:stop] - share.start, csr.cut(whole.matrix, start, stop))
 
 
+@named("merge")
 def _merge(backend: Backend, parts: list[_Turned], height: int) -> Box:
     """The parts come in the order of their columns, so each continues the rows of the last."""
     xp, like = backend.xp, parts[0].matrix
@@ -161,6 +169,7 @@ def triangle(
     return from_pieces(plan, executor, a.held(plan, a.each(plan, _triangle, lower, strict)), None)
 
 
+@named("triangle")
 def _triangle(backend: Backend, block: Block, lower: bool, strict: bool) -> Box:
     a = block.whole_rows()
     below = csr.rows_of(a) + block.rows.start - a.indices

@@ -13,6 +13,7 @@ from multigpu.backend.select import backend_of, to_host
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import not_finite
 from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr
 
 
@@ -115,5 +116,6 @@ def check_finite(name: str, x: Array, first_row: int) -> None:
         raise not_finite(name, to_host(x[row : row + 1]).flat[column], first_row + row, column)
 
 
+@named("whole_rows")
 def whole_rows(backend: Backend, block: Block) -> Box:
     return Box(block.whole_rows())

@@ -13,6 +13,7 @@ from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.immediate import ProcessExecutor
 from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr, inputs
 from multigpu.sparse.matrix.array import SparseArray, is_sparse, wrap
 from multigpu.sparse.matrix.block import Box, whole_rows
@@ -119,5 +120,6 @@ def from_row_blocks(
     return wrap(executor.run("from_row_blocks", build))
 
 
+@named("compress")
 def _compress(backend: Backend, block: Any, number: int) -> Box:
     return Box(csr.on_device(backend, inputs.compressed(block, f"block {number}")))

@@ -14,6 +14,7 @@ from multigpu.backend.protocol import Backend, DType
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Handle, Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.block import Box, whole_rows
 from multigpu.sparse.matrix.csr import Blocksize
@@ -108,6 +109,7 @@ def _view(rows: Box, start: int, stop: int) -> Box:
     return Box(csr.cut(rows.value, start, stop))
 
 
+@named("cut")
 def _cut(backend: Backend, rows: Box, start: int, stop: int) -> Box:
     return _view(rows, start, stop)
 

@@ -15,6 +15,7 @@ from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Handle, Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.block import Block, Box, Halo
 from multigpu.sparse.matrix.csr import Blocksize
@@ -68,6 +69,7 @@ def from_pieces(
     return assemble(plan, executor, cuts, shape, census.dtype, blocksize, edges, workers)
 
 
+@named("count")
 def _count(backend: Backend, rows: Box) -> Census:
     return Census.of(rows.value)
 
@@ -108,6 +110,7 @@ def assemble(
     return DistributedCsr(executor, shape, dtype, blocksize, edges, shares, workers, *kept)
 
 
+@named("block")
 def _block(
     backend: Backend,
     parts: list[Box],
@@ -119,14 +122,17 @@ def _block(
     return Block.of(joined(backend, parts, dtype), rows, share, blocksize)
 
 
+@named("ghosts")
 def _ghosts(backend: Backend, block: Block) -> Box:
     return Box(block.ghosts)
 
 
+@named("halo")
 def _halo(backend: Backend, ghosts: list[Box], share: range) -> Halo:
     return Halo.of([box.value for box in ghosts], share)
 
 
+@named("tally")
 def _tally(backend: Backend, block: Block, halo: Halo, shares: Edges) -> Tally:
     before: Array = np.searchsorted(to_host(block.ghosts), shares)
     return Tally(block.matrix.data.size, sizeof(block) + sizeof(halo), np.diff(before).tolist())

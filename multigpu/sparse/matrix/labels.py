@@ -10,6 +10,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.select import to_host
 from multigpu.runtime.execution.plan import Handle, Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import algebra, csr, moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.block import Block, Box
@@ -42,6 +43,7 @@ def color(A: Any) -> Array:
     return executor.run("color", build)
 
 
+@named("ones")
 def _ones(backend: Backend, block: Block) -> Block:
     ones = backend.xp.ones(block.matrix.data.shape, np.float32)
     return replace(block, matrix=block.matrix._replace(data=ones))
@@ -60,6 +62,7 @@ def label_rows(plan: Plan, a: DistributedCsr, *, lower: bool, colour: bool) -> A
     return np.concatenate(plan.fetch(plan.stage(on_host)), dtype=np.int64)
 
 
+@named("label")
 def _label(backend: Backend, block: Block, known: list[Box], lower: bool, colour: bool) -> Box:
     a, first = block.matrix, block.below
     own = Box(backend.xp.zeros(a.height, np.int32))
@@ -69,5 +72,6 @@ def _label(backend: Backend, block: Block, known: list[Box], lower: bool, colour
     return Box(labels[first : first + a.height])
 
 
+@named("to_host")
 def _to_host(backend: Backend, labels: Box) -> Array:
     return to_host(labels.value)

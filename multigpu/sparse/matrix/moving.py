@@ -12,6 +12,7 @@ from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.data.regions import Pieces, assemble, bring, shape_of
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Chunks, Handle, Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.block import Block, Box, Halo
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
@@ -53,6 +54,7 @@ def as_operand_was(x: Array, shape: tuple[int, ...]) -> Array:
     return x if len(shape) <= 2 else np.moveaxis(x.reshape(len(x), *shape[:-2], shape[-1]), 0, -2)
 
 
+@named("share")
 def share(backend: Backend, rows: Rows, dtype: DType) -> Box:
     return Box(side_by_side(backend, rows, dtype))
 
@@ -76,6 +78,7 @@ def _own(share: Box, halo: Halo, block: Block, rank: int) -> Box:
     return share if block.own else _picked(share, halo.sends.get(rank, block.ghosts[:0]))
 
 
+@named("pick")
 def _pick(backend: Backend, share: Box, halo: Halo, rank: int) -> Box:
     return _picked(share, halo.sends[rank])
 
@@ -95,6 +98,7 @@ def unboxed(plan: Plan, boxes: Sequence[Handle], workers: Sequence[str]) -> list
     return [plan.call(_unbox, box, on=worker, movable=True) for box, worker in held]
 
 
+@named("unbox")
 def _unbox(backend: Backend, box: Box) -> Array:
     return box.value
 

@@ -13,6 +13,7 @@ from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.execution.executor import Executor, executor_of
 from multigpu.runtime.execution.immediate import ProcessExecutor
 from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr, inputs
 from multigpu.sparse.matrix.block import Block, Box
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
@@ -88,5 +89,6 @@ def collected(a: DistributedCsr) -> Csr:
     return a.executor.run("to_scipy", build)
 
 
+@named("rows_on_host")
 def _rows_on_host(backend: Backend, block: Block) -> Box:
     return Box(csr.on_host(block.whole_rows()))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.execution.plan import Handle, Plan
-from multigpu.runtime.monitoring.telemetry import Work, flops_in
+from multigpu.runtime.monitoring.telemetry import Work, flops_in, named
 from multigpu.sparse.matrix import csr, moving
 from multigpu.sparse.matrix.block import Block, Box
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
@@ -44,6 +44,7 @@ def times(matrix: DistributedCsr, x: Array) -> Array:
     return executor.run("sparse_matmul", build)
 
 
+@named("times")
 def _times(backend: Backend, block: Block, parts: list[Box], shape: tuple[int, ...]) -> Array:
     x = moving.extended(backend, parts)
     out = backend.xp.empty((len(block.rows), *x.shape[1:]), x.dtype)
@@ -59,6 +60,7 @@ def sampled(plan: Plan, a: DistributedCsr, x: Array, y: Array) -> DistributedCsr
     return a.with_values(plan, blocks, dtype)
 
 
+@named("sample")
 def _sample(backend: Backend, block: Block, x: Rows, y: list[Box], dtype: DType) -> Block:
     a, left = csr.unblocked(block.matrix), moving.contiguous(backend, x, dtype)
     a = a._replace(data=backend.xp.empty(len(a.data), dtype))
@@ -72,6 +74,7 @@ def gathered(plan: Plan, a: DistributedCsr, x: Array) -> DistributedCsr:
     return a.with_values(plan, a.each(plan, _gather, rows, dtype), dtype)
 
 
+@named("gather")
 def _gather(backend: Backend, block: Block, rows: Rows, dtype: DType) -> Block:
     a, x = csr.unblocked(block.matrix), moving.side_by_side(backend, rows, dtype)
     data = x.reshape(len(x), block.width)[csr.rows_of(a), block.columns()[a.indices]]
@@ -95,6 +98,7 @@ def scattered(matrix: Any, y: Array | None, how: Literal["set", "add"]) -> Array
     return executor.run("scatter" if y is not None else "todense", build)
 
 
+@named("scatter")
 def _scatter(backend: Backend, block: Block, rows: Rows | None, dtype: DType, how: str) -> Array:
     a, shape = block.whole_rows(), (len(block.rows), block.width)
     if rows is None:
@@ -117,6 +121,7 @@ def diagonal(a: DistributedCsr) -> Array:
     return a.executor.run("diagonal", build)
 
 
+@named("diagonal")
 def _diagonal(backend: Backend, block: Block) -> Array:
     a, start = block.whole_rows(), block.rows.start
     found = csr.diagonal(a._replace(indices=a.indices.astype("i8") - start))

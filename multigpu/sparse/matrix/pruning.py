@@ -12,6 +12,7 @@ from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.select import to_host
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.array import operand, sparse_result
 from multigpu.sparse.matrix.block import Block, Box
@@ -78,6 +79,7 @@ def _select(plan: Plan, a: DistributedCsr, count: int) -> tuple[int, list[int]]:
     return prefix, (count - (ties.cumsum() - ties)).tolist()
 
 
+@named("histogram")
 def _histogram(backend: Backend, block: Block, prefix: int, shift: int) -> Array:
     keys = _keys(block.matrix.data) >> shift
     digits = keys[keys >> _DIGIT == prefix] & (2**_DIGIT - 1)
@@ -86,6 +88,7 @@ def _histogram(backend: Backend, block: Block, prefix: int, shift: int) -> Array
     return to_host(backend.xp.bincount(digits, minlength=2**_DIGIT))
 
 
+@named("prune")
 def _prune(backend: Backend, block: Block, limit: int, ties: int) -> Box:
     a = block.whole_rows()
     keys = _keys(a.data)

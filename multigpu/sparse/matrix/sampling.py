@@ -9,6 +9,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.runtime.data.operands import as_operand, common_dtype
 from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr, moving, products
 from multigpu.sparse.matrix.array import is_sparse, operand, sparse_result
 from multigpu.sparse.matrix.block import Block, Box
@@ -81,11 +82,13 @@ def _dot(x: Array, y: Array) -> complex:
     return (x.conj() * y).sum(dtype=np.result_type(y.dtype, np.float64)).item()
 
 
+@named("with_dense")
 def _with_dense(backend: Backend, block: Block, rows: moving.Rows, dtype: DType) -> complex:
     a, y = block.whole_rows(), moving.side_by_side(backend, rows, dtype)
     return _dot(a.data, y.reshape(a.height, a.width)[csr.rows_of(a), a.indices])
 
 
+@named("with_sparse")
 def _with_sparse(backend: Backend, block: Block, parts: list[Box], dtype: DType) -> complex:
     (a, b), _ = csr.narrowed(block.whole_rows(), joined(backend, parts, dtype))
     if not len(b.data):

@@ -11,6 +11,7 @@ from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError, out_of_range
 from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.block import Block
 from multigpu.sparse.preconditioners.prepared import Triangle
@@ -64,6 +65,7 @@ def _with_diagonal(backend: Backend, a: Csr) -> Csr:
     return backend.sparse.add(a, csr.identity(backend.xp, a.height, 0, a.dtype))
 
 
+@named("jacobi")
 def jacobi(backend: Backend, block: Block) -> Factors:
     block.check_finite("A")
     diagonal = csr.diagonal(block.split()[0])
@@ -72,6 +74,7 @@ def jacobi(backend: Backend, block: Block) -> Factors:
     return Factors(diagonal=diagonal)
 
 
+@named("ilu0")
 def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
     block.check_finite("A")
     a = _with_diagonal(backend, block.split()[0])
@@ -86,6 +89,7 @@ def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
     return _factors(backend, csr.select(a, a.indices <= rows), upper, 0)
 
 
+@named("ic0")
 def ic0(backend: Backend, block: Block, shift: float | None) -> Factors:
     """Of A + shift diag(A), or with None for the least of `_SHIFTS` that works.
 

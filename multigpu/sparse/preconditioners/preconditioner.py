@@ -11,6 +11,7 @@ from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.partition import Edges
@@ -69,10 +70,12 @@ class Preconditioner(Prepared):
         return executor.run("precondition", build)
 
 
+@named("shift")
 def _shift(backend: Backend, factors: Factors) -> float:
     return factors.shift
 
 
+@named("apply")
 def _apply(
     backend: Backend, factors: Factors, rows: moving.Rows, first: int, dtype: DType
 ) -> Array:
@@ -82,7 +85,9 @@ def _apply(
     return z
 
 
-def _make(factor: Callable[..., Factors], A: Any, *options: object) -> Preconditioner:
+def _make(
+    operation: str, factor: Callable[..., Factors], A: Any, *options: object
+) -> Preconditioner:
     matrix = square(A, "A")
     executor, made = site_for(matrix), object.__new__(Preconditioner)
     made._recipe = factor, *options
@@ -92,7 +97,7 @@ def _make(factor: Callable[..., Factors], A: Any, *options: object) -> Precondit
         Prepared.__init__(made, a)
         made._made["own"] = a, plan.stage(a.each(plan, *made._recipe))
 
-    executor.run(factor.__name__, build)
+    executor.run(operation, build)
     return made
 
 
@@ -102,7 +107,7 @@ def _is_size(value: object) -> bool:
 
 def jacobi(A: Any) -> Preconditioner:
     """The diagonal of `A`. A zero on it raises `SingularMatrixError`, whose `index` is its row."""
-    return _make(incomplete.jacobi, A)
+    return _make("jacobi", incomplete.jacobi, A)
 
 
 def ilu0(A: Any, *, boost: float | None = None) -> Preconditioner:
@@ -120,7 +125,7 @@ def ilu0(A: Any, *, boost: float | None = None) -> Preconditioner:
     """
     if boost is not None and not _is_size(boost):
         raise ValueError(f"boost must be None or a number that is not negative, not {boost!r}")
-    return _make(incomplete.ilu0, A, float(boost) if boost else None)
+    return _make("ilu0", incomplete.ilu0, A, float(boost) if boost else None)
 
 
 def ic0(A: Any, *, shift: float | Literal["auto"] | None = "auto") -> Preconditioner:
@@ -140,7 +145,7 @@ def ic0(A: Any, *, shift: float | Literal["auto"] | None = "auto") -> Preconditi
         At a pivot that is not positive. Its `index` is the row.
     """
     if isinstance(shift, str) and shift == "auto":
-        return _make(incomplete.ic0, A, None)
+        return _make("ic0", incomplete.ic0, A, None)
     if shift is not None and not _is_size(shift):
         raise ValueError(f"shift must be 'auto' or a number that is not negative, not {shift!r}")
-    return _make(incomplete.ic0, A, float(shift or 0))
+    return _make("ic0", incomplete.ic0, A, float(shift or 0))

@@ -15,7 +15,7 @@ from multigpu.runtime.data.operands import check_choice, common_dtype
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
-from multigpu.runtime.monitoring.telemetry import Work, flops_in
+from multigpu.runtime.monitoring.telemetry import Work, flops_in, named
 from multigpu.sparse.matrix import algebra, csr, moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.block import Block, Box
@@ -117,6 +117,7 @@ class TriangularSolver(Prepared):
         return executor.run("triangular_solve", build)
 
 
+@named("analyse")
 def _analyse(backend: Backend, block: Block, lower: bool, unit: bool) -> _Rows:
     block.check_finite("T")
     own, coupling = block.split()
@@ -129,6 +130,7 @@ def _analyse(backend: Backend, block: Block, lower: bool, unit: bool) -> _Rows:
     return _Rows(Triangle(own, lower).analyse(backend), coupling, block.rows.start)
 
 
+@named("substitute")
 def _substitute(
     backend: Backend, part: _Rows, rows: moving.Rows, known: list[Box], dtype: DType
 ) -> Box:
