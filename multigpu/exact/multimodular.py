@@ -98,7 +98,7 @@ def eliminate(executor: Executor, system: Array, primes: list[int]) -> dict[int,
     columns, rows, _ = system.shape
     shares = _shares(executor, len(primes), columns * rows)
     flops = rows**2 * (2 * columns - rows)
-    parts = _spread(executor, _eliminate, system, shares, lambda share: primes[share], flops)
+    parts = _on_workers(executor, _eliminate, system, shares, lambda share: primes[share], flops)
     residues = (vectors for part in parts for vectors in part)
     return {prime: x for prime, x in zip(primes, residues, strict=True) if x[0, -1]}
 
@@ -117,7 +117,7 @@ def rebuild(executor: Executor, system: Array, lucky: dict[int, Array]) -> list[
 
     shares = _shares(executor, free, len(lucky) * terms)
     flops = 2 * len(lucky) * terms * (len(lucky) + system.shape[1])
-    parts = _spread(executor, _rebuild, system, shares, group, flops)
+    parts = _on_workers(executor, _rebuild, system, shares, group, flops)
     return None if any(part is None for part in parts) else parts
 
 
@@ -138,7 +138,7 @@ def _shares(executor: Executor, count: int, words_each: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise((0, *accumulate(even_sizes(count, tasks))))]
 
 
-def _spread(
+def _on_workers(
     executor: Executor,
     task: Callable[..., Array],
     system: Array,

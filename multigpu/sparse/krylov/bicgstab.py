@@ -16,13 +16,13 @@ class Bicgstab:
         space.combine((ONE, r), out=shadow)
         (rho,) = space.combine((ONE, r), out=p, dots=[shadow])
         while True:
-            # The step of BiCG, along M^-1 p
+            # Take the step of BiCG, along M^-1 p.
             y = space.precondition(p, out=spare)
             (sigma,) = space.multiply(y, out=v, dots=[shadow])
             space.combine((ONE, x), (rho / sigma, y), out=x)
             space.combine((ONE, r), (-(rho / sigma), v), out=r)
 
-            # The step along M^-1 r that leaves the least residual
+            # Take the step along M^-1 r that leaves the least residual.
             z = space.precondition(r, out=spare)
             overlap, length = space.multiply(z, out=t, dots=[r, t])
             omega = space.conj(overlap) / length
@@ -31,7 +31,7 @@ class Bicgstab:
             if not history.goes_on(squared_norm):
                 return
 
-            # p = r + beta (p - omega v). If rho has vanished, the ratio halts this run.
+            # p = r + beta (p - omega v). If rho is zero, r's coefficient is NaN and halts the run.
             scale = following / sigma
             space.combine((scale / omega, p), (following / following, r), (-scale, v), out=p)
             rho = following

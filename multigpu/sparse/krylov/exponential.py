@@ -21,7 +21,7 @@ from multigpu.sparse.krylov.space import ONE, Space
 from multigpu.sparse.matrix import csr, moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.block import Block, check_finite
-from multigpu.sparse.matrix.placing import one_block_each, placed, site_for
+from multigpu.sparse.matrix.placing import executor_for, one_block_each, placed
 from multigpu.sparse.matrix.shapes import sides
 
 _RADII = dict(
@@ -31,18 +31,18 @@ _RADII = dict(
         strict=True,
     )
 )
-"""Up to these norms, the series of each degree has a backward error within 2^-53."""
+"""For each degree, the largest norm at which the series has a backward error within 2^-53."""
 _SINGLE_DEGREE = 25
-"""Longer steps sum terms of e^radius to something near 1, which single precision cannot afford."""
+"""The highest degree in single precision, where longer steps lose too much to cancellation."""
 _POWERS, _WORTH_POWERS = 8, 30
 _GROWTH, _SPANNING_STEPS = 30, 64
-"""A factor of e^30 is within any dtype's range, and 64 of them span the widest."""
+"""A step may scale by e^30, which fits any dtype, and 64 such steps span the widest range."""
 _MOST_PRODUCTS = 10**8
 _TERMS_BETWEEN_LOOKS = 4
 
 
 def expm_multiply(A: Any, b: Any, *, t: complex = 1.0) -> Array:
-    """``expm(t * A) @ b``, without forming the exponential.
+    """Compute ``expm(t * A) @ b`` without forming the exponential.
 
     It takes about 5.6 products with A for each unit of the norm of t A.
 
@@ -69,7 +69,7 @@ def expm_multiply(A: Any, b: Any, *, t: complex = 1.0) -> Array:
     if not isinstance(t, Complex) or not cmath.isfinite(t):
         raise ValueError(f"t must be one finite number, not {t!r}")
     time = complex(t) if np.iscomplexobj(t) else complex(t).real
-    executor, dtype = site_for(matrix, b), common_dtype(matrix, b, time)
+    executor, dtype = executor_for(matrix, b), common_dtype(matrix, b, time)
 
     def build(plan: Plan) -> Array:
         a = one_block_each(plan, placed(plan, executor, matrix))
@@ -112,7 +112,7 @@ def _propagate(space: Space, block: Block, rows: moving.Rows, t: complex) -> tup
 
 
 def _without_mean(space: Space, block: Block) -> tuple[complex, Csr]:
-    """A = B + mean I, where the trace of B is zero, which tends to make it smaller."""
+    """Split A into mean I + B, where B has zero trace, and so tends to have a smaller norm."""
     xp, a = space.backend.xp, csr.unblocked(block.matrix).astype(space.dtype)
     diagonal = csr.diagonal(a._replace(indices=a.indices - block.below))
     share = diagonal.astype(np.result_type(a.dtype, np.float64)) / block.width
@@ -124,14 +124,14 @@ def _without_mean(space: Space, block: Block) -> tuple[complex, Csr]:
 
 
 def _degree_and_steps(space: Space, a: Csr, t: float) -> tuple[int, int]:
-    """The cheapest pair that is accurate enough.
+    """Return the cheapest degree and number of steps that are accurate enough.
 
     The infinity norm of |A|^p bounds that of A^p, and p products give it exactly.
     """
     space.use(a._replace(data=abs(a.data)))
     x, y, logs = space.vector(), space.vector(), [0.0]
     x.fill(1)
-    roots = [math.nan]  # |A^p|^(1/p) t, by p
+    roots = [math.nan]  # roots[p] bounds |A^p|^(1/p) t.
     for p in range(1, _POWERS + 2):
         space.multiply(x, out=y)
         (size,) = space.largest(y)

@@ -11,7 +11,7 @@ from multigpu.sparse.krylov.history import History
 from multigpu.sparse.krylov.space import ONE, Space
 
 _TOLERATED_LOSS = 1e-5
-"""Of the basis's orthogonality. It can slow the method, but never falsify its result."""
+"""The orthogonality that the basis may lose. A loss slows GMRES, but cannot falsify its result."""
 
 
 class Gmres:
@@ -19,7 +19,7 @@ class Gmres:
         self._space, self._v, self._z = space, space.vector(), space.vector()
         self._basis = space.backend.empty(len(self._v), restart + 1, space.dtype)
         self._hessenberg = space.backend.xp.zeros((restart, restart + 1), space.dtype)
-        """Transposed, so that each step's entries are contiguous."""
+        """H is stored transposed, so that each step's entries are contiguous."""
         self._passes = 2
 
     def improve(self, x: Array, r: Array, history: History) -> None:
@@ -43,9 +43,9 @@ class Gmres:
             space.combine((ONE, x), (ONE, space.precondition(r, out=self._z)), out=x)
 
     def _loss(self, steps: int) -> float:
-        """The orthogonality that one pass would have lost in this cycle, and may in the next.
+        """Estimate the orthogonality that one Gram-Schmidt pass would have lost in this cycle.
 
-        It is epsilon times the squared condition of [r, A V], which is that of [e_1, H].
+        The loss is epsilon times the squared condition of [r, A V], which is that of [e_1, H].
         """
         rows = np.vstack([np.eye(1, steps + 1), to_host(self._hessenberg[:steps, : steps + 1])])
         condition = np.linalg.cond(rows / abs(rows).max(axis=1, keepdims=True))
@@ -60,7 +60,7 @@ class Gmres:
         return norm.real
 
     def _arnoldi(self, j: int) -> None:
-        """Classical Gram-Schmidt, which needs few reductions, and done twice is stable."""
+        """Extend the basis by classical Gram-Schmidt: few allreduces, and stable if done twice."""
         space, backend, h = self._space, self._space.backend, self._hessenberg[j]
         earlier, w = self._basis[:, : j + 1], self._basis[:, j + 1 : j + 2]
         space.multiply(space.precondition(self._v, out=self._z), out=w[:, 0])
@@ -75,7 +75,7 @@ class Gmres:
 
 
 class _LeastSquares:
-    """min |norm e_1 - H y|, kept triangular by Givens rotations as the columns of H arrive."""
+    """The problem min |norm e_1 - H y|, kept triangular by Givens rotations as H grows."""
 
     def __init__(self, norm: float, dtype: DType) -> None:
         self.columns: list[Array] = []
@@ -85,7 +85,7 @@ class _LeastSquares:
         self._wide, self._eps = np.result_type(dtype, np.float64), np.finfo(dtype).eps
 
     def take(self, columns: Array, enough: float) -> list[float]:
-        """Returns the residual's norm after each column that was of use."""
+        """Add columns of H until finished, and return the residual's norm after each one added."""
         norms = []
         for column in columns:
             j, h = len(self.columns), column.tolist()
@@ -94,7 +94,7 @@ class _LeastSquares:
             pivot = np.hypot(abs(h[j]), abs(h[j + 1]))
             self.finished = not self._eps * abs(column).max() < pivot < np.inf
             if not self.finished:
-                c, s = h[j] / pivot, h[j + 1] / pivot  # s is real
+                c, s = h[j] / pivot, h[j + 1] / pivot  # s is real, so it needs no conjugate.
                 self._rotations.append((c, s))
                 self.columns.append(np.array([*h[:j], pivot], self._wide))
                 self._side[j:] = c.conjugate() * self._side[j], -s * self._side[j]

@@ -11,7 +11,7 @@ from multigpu.runtime.monitoring.telemetry import Curve
 from multigpu.sparse.krylov.space import Space
 
 _STEPS_AHEAD = {"cpu": 1, "cuda": 8}
-"""How far the host runs ahead of its device before it looks at the residuals."""
+"""How many iterations the host queues before it waits for the device's residuals."""
 _POINTS, _CURVE_SECONDS = 100, 0.2
 
 
@@ -20,7 +20,7 @@ class History:
         self._space, self._norm, self._rtol, self._maxiter = space, norm, rtol, maxiter
         self.enough, self.ahead = norm * rtol, _STEPS_AHEAD[space.backend.name]
         self.residuals: list[float] = []
-        """Relative to b: before the first iteration, and after each."""
+        """The residual's norm relative to b's, before the first iteration, and after each."""
         self._unread, self._drawn = 0, -math.inf
 
     @property
@@ -42,7 +42,10 @@ class History:
         return Curve(at, [self.residuals[i] for i in at], self._rtol)
 
     def goes_on(self, squared_norm: Ratio) -> bool:
-        """End an iteration. Those queued after the device has halted change nothing."""
+        """End an iteration, and return whether to queue another.
+
+        Iterations that are queued after the device has halted change nothing.
+        """
         vectors = self._space.vectors
         vectors.record(squared_norm.over[0], self.enough * self.enough)
         self._unread += 1

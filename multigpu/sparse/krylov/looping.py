@@ -44,9 +44,13 @@ def run(
     shape: tuple[int, ...],
     dtype: DType,
 ) -> tuple[Array, Any]:
-    """The result, and rank 0's note. A rank's arguments are its own of `each`, then `options`."""
+    """Run `iteration` on all ranks, and return the result and rank 0's note.
+
+    A rank's arguments are its item of each sequence in `each`, and then `options`.
+    """
     homes, common = a.homes(plan), (iteration, options, shape, dtype)
-    if len(homes) > 1:  # a block that is being made again could not pass the ranks either
+    if len(homes) > 1:
+        # Wait for any lost block to be recomputed, since workers in the loop run nothing else.
         plan.holders([*a.blocks, *a.halos])
     ranks = zip(homes, a.blocks, a.halos, a.tallies, *each, strict=True)
     outcomes = plan.loop(_iterate, {worker: (*common, *own) for worker, *own in ranks})

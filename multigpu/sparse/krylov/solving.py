@@ -23,14 +23,14 @@ from multigpu.sparse.krylov.space import Space
 from multigpu.sparse.matrix import moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.block import Block, check_finite
-from multigpu.sparse.matrix.placing import one_block_each, placed, site_for
+from multigpu.sparse.matrix.placing import executor_for, one_block_each, placed
 from multigpu.sparse.matrix.shapes import sides
 from multigpu.sparse.preconditioners.incomplete import Factors
 from multigpu.sparse.preconditioners.preconditioner import Preconditioner
 
 _METHODS: dict[str, Any] = {"cg": Cg, "gmres": Gmres, "bicgstab": Bicgstab}
 _FUTILE_RUNS, _PROGRESS = 5, 1 - 1e-6
-"""It gives up after so many runs in a row that end above this times the best true residual."""
+"""A solve gives up after this many runs in a row end above `_PROGRESS` times the best residual."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +111,7 @@ def solve(
         method, float(rtol), limit, min(positive_integer("restart", restart), n, limit)
     )
     operands = [matrix, *vectors, *_source_of(preconditioner, matrix.shape)]
-    executor, dtype = site_for(*operands), common_dtype(*operands)
+    executor, dtype = executor_for(*operands), common_dtype(*operands)
 
     def build(plan: Plan) -> tuple[Array, list[float]]:
         a = one_block_each(plan, placed(plan, executor, matrix))
@@ -175,7 +175,7 @@ def _solve(
             check_finite(name, v, block.rows.start)
     if not len(b) or not (largest := space.largest(b)[0]):
         return space.vector(), [0.0]
-    # With b near 1, no square overflows or underflows.
+    # Scale b to about 1 by a power of two, so that no square overflows or underflows.
     most = -np.finfo(space.dtype).minexp - 1
     scale = 2.0 ** int(np.clip(np.frexp(min(largest, 1e308))[1], -most, most))
     b *= 1 / scale
@@ -197,7 +197,7 @@ def _solve(
         best, futile = min(best, reached), 0 if reached < _PROGRESS * best else futile + 1
 
     solution = x * scale
-    if space.largest(solution * (1 / scale) - x)[0] > 0:  # it has left the dtype's range
+    if space.largest(solution * (1 / scale) - x)[0] > 0:  # x has left the dtype's range.
         x[:] = solution * (1 / scale)
         del history.residuals[-1]
         history.extend([true_norm()])

@@ -19,7 +19,7 @@ ONE = Ratio()
 
 
 class Space:
-    """Each method works on this rank's rows, and gives scalars that all ranks agree on."""
+    """Vector operations on this rank's rows. Their scalars are allreduced, so all ranks agree."""
 
     def __init__(
         self,
@@ -47,40 +47,46 @@ class Space:
         self._nnz = a.data.size
 
     def vector(self, sides: tuple[int, ...] = ()) -> Array:
-        """Zeros, with room for the ghosts around them, so that a product need not copy them."""
+        """Return a zero vector with space around it for the ghosts, so a product need not copy."""
         whole = self.backend.xp.zeros((self._block.matrix.width, *sides), self.dtype)
         own = whole[self._block.below : self._block.below + self._height]
         self._with_ghosts[id(own)] = own, whole
         return own
 
-    def _agreed(self, sums: Array) -> list[Ratio]:
+    def _allreduced(self, sums: Array) -> list[Ratio]:
         if len(sums):
             self.communicator.allreduce(sums)
         return [Ratio(1, (sums[i : i + 1],)) for i in range(len(sums))]
 
     def multiply(self, x: Array, *, out: Array, dots: Sequence[Array] = ()) -> list[Ratio]:
-        """out = A x, for an `x` from `vector`. Returns d^H out for each of `dots`."""
+        """Set out = A x, for an `x` from `vector`, and return d^H out for each d in `dots`."""
         whole = self._with_ghosts[id(x)][1]
         sends = {peer: x.take(rows, axis=0) for peer, rows in self._halo.sends.items()}
         self.communicator.exchange(
             sends, {peer: whole[place] for peer, place in self._places.items()}
         )
         self.flops += 2 * (self._nnz * out.size // max(self._height, 1) + len(dots) * out.size)
-        return self._agreed(self.vectors.multiply(self._product, whole, out, dots))
+        return self._allreduced(self.vectors.multiply(self._product, whole, out, dots))
 
     def combine(
         self, *terms: tuple[Ratio, Array], out: Array, dots: Sequence[Array] = ()
     ) -> list[Ratio]:
-        """out = the sum of the terms, and may be the first one's vector. Returns as `multiply`."""
+        """Set `out` to the sum of the terms, and return d^H out for each d in `dots`.
+
+        `out` may be the first term's vector.
+        """
         self.flops += 2 * (len(terms) - 1 + len(dots)) * terms[0][1].size
-        return self._agreed(self.vectors.combine(out, terms, dots))
+        return self._allreduced(self.vectors.combine(out, terms, dots))
 
     def dot(self, x: Array, y: Array) -> Ratio:
-        """x^H y"""
+        """Return x^H y."""
         return self.combine((ONE, y), out=None, dots=[x])[0]
 
     def residual(self, x: Array, b: Array, *, out: Array) -> float:
-        """out = b - A x, and its norm. In single precision, rounding could hide all of it."""
+        """Set out = b - A x, and return its norm.
+
+        It is computed in double precision, because rounding in single could hide all of it.
+        """
         self.vectors.resume()
         if (wide := np.result_type(self.dtype, np.float64)) != self.dtype:
             space = Space(
@@ -99,7 +105,7 @@ class Space:
         return Ratio(1, (z.over[0].conj(),)) if self.dtype.kind == "c" else z
 
     def largest(self, *arrays: Array) -> Array:
-        """On the host, for each: the largest modulus in each column. NaN counts as infinity."""
+        """Return on the host each array's largest modulus by column. NaN counts as infinity."""
         xp = self.backend.xp
         sizes = xp.stack([abs(x).max(axis=0) for x in arrays]).astype(np.float64)
         return to_host(
@@ -107,7 +113,7 @@ class Space:
         )
 
     def precondition(self, r: Array, *, out: Array) -> Array:
-        """M^-1 r: `out`, or `r` itself if there is no M."""
+        """Return M^-1 r in `out`, or `r` itself if there is no preconditioner."""
         if not self.factors:
             return r
         self.factors.solve(self.backend, r, out)

@@ -22,7 +22,7 @@ from multigpu.sparse.matrix.distributing import from_pieces
 from multigpu.sparse.matrix.partition import ranges
 
 _PRODUCTS_AT_ONCE = 2**26
-"""cuSPARSE's workspace grows with the multiplications, not with the result."""
+"""Products are formed in slabs, because cuSPARSE's workspace grows with the multiplications."""
 
 
 def scaled(
@@ -67,7 +67,7 @@ def _add(backend: Backend, block: Block, parts: list[Box], dtype: DType, sign: i
 def multiplied(
     plan: Plan, executor: Executor, a: DistributedCsr, b: DistributedCsr
 ) -> DistributedCsr:
-    """Each block of `a` fetches the rows of `b` that its columns meet."""
+    """Return a b. Each block of `a` fetches only the rows of `b` that its columns meet."""
     homes, dtype = a.homes(plan), common_dtype(a, b)
     shares = [
         plan.call(_join, parts, dtype, on=worker, movable=True)
@@ -97,14 +97,16 @@ def _multiply(backend: Backend, block: Block, parts: list[Box], dtype: DType) ->
 def _slabs(backend: Backend, a: Csr, b: Csr) -> Iterator[Csr]:
     xp = backend.xp
     before = csr.offsets(xp, xp.diff(b.indptr)[a.indices], np.int64)[a.indptr]
-    marks = xp.arange(_PRODUCTS_AT_ONCE, max(int(before[-1]), _PRODUCTS_AT_ONCE), _PRODUCTS_AT_ONCE)
-    inner = set(to_host(xp.searchsorted(before, marks)).tolist()) - {a.height}
+    limits = xp.arange(
+        _PRODUCTS_AT_ONCE, max(int(before[-1]), _PRODUCTS_AT_ONCE), _PRODUCTS_AT_ONCE
+    )
+    inner = set(to_host(xp.searchsorted(before, limits)).tolist()) - {a.height}
     for rows in ranges((0, *sorted(inner), a.height)):
         yield csr.cut(a, rows.start, rows.stop)
 
 
 @dataclass
-class _Turned(DevicePayload):
+class _Transposed(DevicePayload):
     """Part of a block's transpose: `matrix` has one row for each of `rows`."""
 
     rows: Array
@@ -115,12 +117,12 @@ class _Turned(DevicePayload):
 
 
 def transposed(plan: Plan, a: DistributedCsr, *, conj: bool = False) -> DistributedCsr:
-    """Each block is turned where it lies, and its parts go to those who own their rows."""
-    homes, turned, pieces = a.homes(plan), a.each(plan, _turn, a.shape[0], conj), []
+    """Transpose each block where it lies, and send its parts to the ranks that own their rows."""
+    homes, transposes, pieces = a.homes(plan), a.each(plan, _transpose, a.shape[0], conj), []
     csr.check_size(*map(len, ranges(a.shares)))
     for rank, (share, worker) in enumerate(zip(ranges(a.shares), homes, strict=True)):
         parts = [
-            plan.call(_part, turned[peer], share, on=homes[peer], movable=True)
+            plan.call(_part, transposes[peer], share, on=homes[peer], movable=True)
             for peer, tally in enumerate(a.tallies)
             if peer == rank or tally.ghosts[rank]
         ]
@@ -129,23 +131,23 @@ def transposed(plan: Plan, a: DistributedCsr, *, conj: bool = False) -> Distribu
 
 
 @named("turn")
-def _turn(backend: Backend, block: Block, height: int, conj: bool) -> _Turned:
+def _transpose(backend: Backend, block: Block, height: int, conj: bool) -> _Transposed:
     t = backend.sparse.transpose(csr.unblocked(block.matrix))
     indices = t.indices.astype(csr.index_type(height)) + block.rows.start
-    return _Turned(
+    return _Transposed(
         block.columns(), Csr(t.indptr, indices, t.data.conj() if conj else t.data, height)
     )
 
 
 @named("part")
-def _part(backend: Backend, whole: _Turned, share: range) -> _Turned:
+def _part(backend: Backend, whole: _Transposed, share: range) -> _Transposed:
     start, stop = (int((whole.rows < edge).sum()) for edge in (share.start, share.stop))
-    return _Turned(whole.rows[start:stop] - share.start, csr.cut(whole.matrix, start, stop))
+    return _Transposed(whole.rows[start:stop] - share.start, csr.cut(whole.matrix, start, stop))
 
 
 @named("merge")
-def _merge(backend: Backend, parts: list[_Turned], height: int) -> Box:
-    """The parts come in the order of their columns, so each continues the rows of the last."""
+def _merge(backend: Backend, parts: list[_Transposed], height: int) -> Box:
+    """Join parts that come in column order, so that each continues the previous one's rows."""
     xp, like = backend.xp, parts[0].matrix
     if len(parts) == 1 and like.height == height:
         return Box(like)

@@ -1,4 +1,4 @@
-"""The public sparse array, and the way into and out of it."""
+"""The public sparse array, and the conversion of sparse operands and results."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.monitoring.formatting import Described, Facts, holdings
 from multigpu.sparse.matrix import algebra, csr, inputs, placing, products
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
-from multigpu.sparse.matrix.placing import placed, site_for
+from multigpu.sparse.matrix.placing import executor_for, placed
 from multigpu.sparse.matrix.shapes import (
     check_product,
     check_shape,
@@ -33,7 +33,7 @@ class SparseArray(Described):
     ``*`` and ``/`` take scalars. Each runs when called; dense results are Dask arrays.
     """
 
-    __array_ufunc__ = None  # so that dense arrays leave the operators to this class
+    __array_ufunc__ = None  # This makes dense arrays leave the operators to this class.
     __array_priority__ = 1000
     ndim = 2
 
@@ -41,45 +41,45 @@ class SparseArray(Described):
         raise TypeError("make a sparse array with mg.sparse.asarray or mg.sparse.from_row_blocks")
 
     def __array_function__(self, *call: object) -> Any:
-        return NotImplemented  # or np.dot would take it for a scalar
+        return NotImplemented  # Otherwise np.dot would take this array for a scalar.
 
-    _spread: DistributedCsr
+    _distributed: DistributedCsr
     _transposes: dict[bool, SparseArray]
 
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of rows and columns."""
-        return self._spread.shape
+        return self._distributed.shape
 
     @property
     def dtype(self) -> DType:
         """float32, float64, complex64 or complex128."""
-        return self._spread.dtype
+        return self._distributed.dtype
 
     @property
     def blocksize(self) -> tuple[int, int] | None:
         """The shape of a BSR array's blocks, or None for CSR."""
-        return self._spread.blocksize
+        return self._distributed.blocksize
 
     @property
     def chunks(self) -> tuple[tuple[int, ...], tuple[int]]:
         """The heights of the row blocks, and the width, as in a Dask array."""
-        return tuple(np.diff(self._spread.edges).tolist()), (self.shape[1],)
+        return tuple(np.diff(self._distributed.edges).tolist()), (self.shape[1],)
 
     @property
     def nnz(self) -> int:
         """The stored entries, zeros included."""
-        return self._spread.nnz
+        return self._distributed.nnz
 
     @property
     def nbytes(self) -> int:
-        """On all the workers: the entries, their indices, and the halo pattern."""
-        return sum(tally.nbytes for tally in self._spread.tallies)
+        """The bytes that the entries, their indices and the halo pattern take on all workers."""
+        return sum(tally.nbytes for tally in self._distributed.tallies)
 
     def _derived(
         self, operation: str, step: Callable[..., DistributedCsr], **options: Any
     ) -> SparseArray:
-        a = self._spread
+        a = self._distributed
         return wrap(a.executor.run(operation, lambda plan: step(plan, a, **options)))
 
     def _transposed(self, conj: bool) -> SparseArray:
@@ -94,33 +94,33 @@ class SparseArray(Described):
 
     @property
     def H(self) -> SparseArray:
-        """The conjugate transpose, kept likewise."""
+        """The conjugate transpose. Like `T`, it is made once and kept."""
         return self._transposed(self.dtype.kind == "c")
 
     def conj(self) -> SparseArray:
-        """The complex conjugate."""
+        """Return the complex conjugate."""
         return self._derived("conj", algebra.scaled, dtype=self.dtype, conj=True)
 
     def astype(self, dtype: Any) -> SparseArray:
-        """In another of the four dtypes. A complex array cannot become real."""
+        """Return the array in another of the four dtypes. A complex array cannot become real."""
         dtype = np.dtype(dtype)
         if dtype.char not in ("FD" if self.dtype.kind == "c" else "fdFD") or not dtype.isnative:
             raise TypeError(f"a {self.dtype} sparse array cannot become {dtype}")
         return self._derived("astype", algebra.scaled, dtype=dtype)
 
     def diagonal(self) -> Array:
-        """The main diagonal, as a Dask array."""
-        return products.diagonal(self._spread)
+        """Return the main diagonal as a Dask array."""
+        return products.diagonal(self._distributed)
 
     def todense(self) -> Array:
-        """As a Dask array, with the same row blocks."""
-        return products.scattered(self._spread, None, "set")
+        """Return the matrix as a dense Dask array with the same row blocks."""
+        return products.scattered(self._distributed, None, "set")
 
     toarray = todense
 
     def to_scipy(self) -> Any:
-        """On the host, as a `csr_array` or a `bsr_array`."""
-        return inputs.as_library_matrix(CPU, placing.collected(self._spread), self.blocksize)
+        """Return the matrix on the host, as a `csr_array` or a `bsr_array`."""
+        return inputs.as_library_matrix(CPU, placing.collected(self._distributed), self.blocksize)
 
     def _scaled(self, how: str, scalar: Any) -> SparseArray:
         if not isinstance(scalar, Number | np.bool_) and getattr(scalar, "shape", None) != ():
@@ -145,16 +145,16 @@ class SparseArray(Described):
         return self * -1
 
     def _sum(self, other: Any, sign: int) -> Any:
-        if type(other) is int and not other:  # as `sum` begins
+        if type(other) is int and not other:  # The built-in `sum` starts from 0.
             return self
         if not is_sparse(other):
             y = dense_like(self.shape, other, "the dense operand")
             y = y if sign > 0 else -y.astype(common_dtype(y))
-            return products.scattered(self._spread, y, "add")
+            return products.scattered(self._distributed, y, "add")
         b = operand(other, "the other operand")
         if shape_of(b) != self.shape:
             raise ValueError(f"the shapes {self.shape} and {b.shape} of a sum must be equal")
-        return sparse_result("sparse_add", algebra.added, [self._spread, b], sign)
+        return sparse_result("sparse_add", algebra.added, [self._distributed, b], sign)
 
     def __add__(self, other: Any) -> Any:
         return self._sum(other, 1)
@@ -169,14 +169,14 @@ class SparseArray(Described):
 
     def __matmul__(self, other: Any) -> Any:
         if is_sparse(other):
-            return _sparse_product(self._spread, operand(other, "the right operand"))
+            return _sparse_product(self._distributed, operand(other, "the right operand"))
         x = as_operand(other, "the right operand")
         check_product(self.shape, x.shape)
-        return products.times(self._spread, x)
+        return products.times(self._distributed, x)
 
     def __rmatmul__(self, other: Any) -> Any:
         if is_sparse(other):
-            return _sparse_product(operand(other, "the left operand"), self._spread)
+            return _sparse_product(operand(other, "the left operand"), self._distributed)
         x = as_operand(other, "the left operand")
         check_product(x.shape, self.shape)
         if x.ndim == 1:
@@ -195,13 +195,15 @@ class SparseArray(Described):
     def _facts(self) -> Facts:
         form = "BSR, blocks of {} x {}".format(*self.blocksize) if self.blocksize else "CSR"
         rows = {"shape": str(self.shape), "dtype": str(self.dtype), "format": form}
-        held = holdings(self._spread.executor.held([*self._spread.blocks, *self._spread.halos]))
+        held = holdings(
+            self._distributed.executor.held([*self._distributed.blocks, *self._distributed.halos])
+        )
         return Facts("multigpu.sparse.SparseArray", {**rows, "entries": f"{self.nnz:,}", **held})
 
 
 def wrap(a: DistributedCsr) -> SparseArray:
     array = object.__new__(SparseArray)
-    array._spread, array._transposes = a, {}
+    array._distributed, array._transposes = a, {}
     return array
 
 
@@ -210,14 +212,14 @@ def is_sparse(x: object) -> bool:
 
 
 def operand(m: Any, name: str) -> Any:
-    """A `DistributedCsr` or a library's matrix, for `site_for` and `placed`."""
+    """Check a sparse operand, and return its `DistributedCsr`, or the SciPy or CuPy matrix."""
     if not is_sparse(m):
         raise TypeError(
             f"{name} must be a sparse matrix of multigpu, SciPy or CuPy, not {type(m).__name__}; "
             "convert it with mg.sparse.asarray"
         )
     check_shape(m.shape, name)
-    return m._spread if isinstance(m, SparseArray) else m
+    return m._distributed if isinstance(m, SparseArray) else m
 
 
 def square(m: Any, name: str) -> Any:
@@ -237,8 +239,11 @@ def _sparse_product(a: Any, b: Any) -> SparseArray:
 def sparse_result(
     operation: str, step: Callable[..., DistributedCsr], matrices: list[Any], *args: Any
 ) -> Any:
-    """``step(plan, site, *matrices, *args)``, as the kind of sparse matrix that its site gives."""
-    executor = site_for(*matrices, *(x for x in args if hasattr(x, "shape")))
+    """Run ``step(plan, executor, *matrices, *args)``, which makes a sparse matrix.
+
+    The result is a `SparseArray`, or a SciPy or CuPy matrix if the operands were all local.
+    """
+    executor = executor_for(*matrices, *(x for x in args if hasattr(x, "shape")))
 
     def build(plan: Plan) -> Any:
         a = step(plan, executor, *(placed(plan, executor, m) for m in matrices), *args)

@@ -29,9 +29,10 @@ class Box(DevicePayload):
 
 @dataclass
 class Block(DevicePayload):
-    """Some rows, over only the columns that they need, in order.
+    """One worker's rows, stored over only the columns that they need, in order.
 
-    Those are `own`, which is this worker's share of a vector or none of it, and the `ghosts`.
+    The columns are `own`, which is this worker's share of a vector, and the `ghosts` outside it.
+    If the share is too wide for so few entries, `own` is empty and every column is a ghost.
     """
 
     matrix: Csr
@@ -60,21 +61,21 @@ class Block(DevicePayload):
         return *self.matrix[:3], self.ghosts
 
     def columns(self) -> Array:
-        """Where each column of `matrix` is in the whole."""
+        """Return the index in the whole matrix of each column of `matrix`."""
         xp = backend_of(self.ghosts).xp
         own = xp.arange(self.own.start, self.own.stop)
         parts = self.ghosts[: self.below], own, self.ghosts[self.below :]
         return xp.concatenate(parts).astype(csr.index_type(self.width))
 
     def whole_rows(self) -> Csr:
-        """As CSR, over all columns."""
+        """Return the rows as CSR, with the column indices of the whole matrix."""
         a = csr.unblocked(self.matrix)
         if a.width == self.width:
             return a
         return Csr(a.indptr, self.columns()[a.indices], a.data, self.width)
 
     def split(self) -> tuple[Csr, Csr]:
-        """As CSR: the entries in its own columns, counted from the first, and those outside."""
+        """Return as CSR the entries in the `own` columns, renumbered from 0, and the others."""
         a = csr.unblocked(self.matrix)
         inside = (a.indices >= self.below) & (a.indices < self.below + len(self.own))
         mine = csr.select(a, inside)
@@ -82,7 +83,7 @@ class Block(DevicePayload):
         return mine, csr.select(a, ~inside)
 
     def lower_triangle(self) -> Block:
-        """Of a square matrix."""
+        """Return this block's part of the lower triangle. The whole matrix must be square."""
         a = csr.unblocked(self.matrix)
         return replace(self, matrix=csr.select(a, a.indices <= csr.rows_of(a) + self.below))
 
@@ -96,7 +97,7 @@ class Block(DevicePayload):
 
 @dataclass
 class Halo(DevicePayload):
-    """For each rank that needs some of a worker's share of a vector, which entries."""
+    """The entries of a worker's share of a vector that each rank needs for a product."""
 
     sends: dict[int, Array]
 
@@ -110,7 +111,7 @@ class Halo(DevicePayload):
 
 
 def check_finite(name: str, x: Array, first_row: int) -> None:
-    """Of some rows of a vector or a matrix."""
+    """Raise if `x`, the rows of a dense operand from `first_row` on, holds NaN or infinity."""
     if (at := csr.first(~np.isfinite(x))) is not None:
         row, column = divmod(at, x.size // len(x))
         raise not_finite(name, to_host(x[row : row + 1]).flat[column], first_row + row, column)

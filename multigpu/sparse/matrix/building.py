@@ -23,8 +23,8 @@ from multigpu.sparse.matrix.placing import collected, is_at
 from multigpu.sparse.matrix.shapes import check_blocksize, check_shape
 
 
-def _site(*matrices: Any) -> Executor:
-    """The workers, or with no cluster the device that the matrices are on."""
+def _executor(*matrices: Any) -> Executor:
+    """Choose the workers, or with no cluster the device that the matrices are on."""
     if team := current_workers():
         return ClusterExecutor(team)
     arrays = (inputs.values_of(m) if inputs.is_library_matrix(m) else m for m in matrices)
@@ -54,20 +54,20 @@ def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> Sparse
     """
     size = check_blocksize(getattr(m, "blocksize", None) if blocksize is None else blocksize)
     if isinstance(m, SparseArray):
-        return wrap(_again(m._spread, size))
+        return wrap(_redistributed(m._distributed, size))
     if is_dask(m):
         check_shape(m.shape, "m")
         rows = m if m.ndim == 1 else m.rechunk({1: -1})
         return from_row_blocks(rows.to_delayed().ravel(), blocksize=size)
     m = m if is_sparse(m) else as_operand(m, "m")
-    executor = _site(m)
+    executor = _executor(m)
     return wrap(
         executor.run("asarray", lambda p: from_matrix(p, executor, inputs.compressed(m, "m"), size))
     )
 
 
-def _again(a: DistributedCsr, blocksize: csr.Blocksize | None) -> DistributedCsr:
-    """Balanced over the workers now in use."""
+def _redistributed(a: DistributedCsr, blocksize: csr.Blocksize | None) -> DistributedCsr:
+    """Return `a` with this block size, balanced over the workers that are now in use."""
     executor = ClusterExecutor(team) if (team := current_workers()) else a.executor
 
     def build(plan: Plan) -> DistributedCsr:
@@ -107,7 +107,7 @@ def from_row_blocks(
         if any(isinstance(block, Future) for block in given):
             raise ValueError("these futures' cluster has closed; start one, and submit them again")
         given = list(dask.compute(*given, traverse=False))
-    executor = _site(*given)
+    executor = _executor(*given)
 
     def build(plan: Plan) -> DistributedCsr:
         made = plan.compute(given)

@@ -51,7 +51,7 @@ def offsets(xp: Any, counts: Array, dtype: Any) -> Array:
 
 
 def rows_of(a: Csr) -> Array:
-    """Each entry's row, or in BSR each block's block row."""
+    """Return each entry's row, or in BSR each block's block row."""
     xp = _xp(a)
     if xp is np:
         return np.repeat(np.arange(len(a.indptr) - 1), np.diff(a.indptr))
@@ -80,7 +80,7 @@ def select(a: Csr, keep: Array) -> Csr:
 
 
 def stacked(parts: Sequence[Csr], dtype: DType) -> Csr:
-    """One above the other, in new arrays."""
+    """Stack the parts one above the other, in new arrays."""
     xp, width = _xp(parts[0]), parts[0].width
     starts = [0, *accumulate(len(part.data) for part in parts)]
     check_size(starts[-1], sum(part.height for part in parts))
@@ -100,7 +100,7 @@ def from_dense(x: Array) -> Csr:
 
 
 def narrowed(*matrices: Csr) -> tuple[list[Csr], Callable[[Csr], Csr]]:
-    """With only the columns in use, if those are few; and the way back."""
+    """Drop the unused columns of very wide matrices, and return a function that restores them."""
     xp, width = _xp(matrices[0]), matrices[0].width
     if width <= min(4 * sum(len(a.data) for a in matrices), MOST_ENTRIES):
         return list(matrices), lambda a: a
@@ -113,7 +113,7 @@ def narrowed(*matrices: Csr) -> tuple[list[Csr], Callable[[Csr], Csr]]:
 
 
 def blocked(a: Csr, blocksize: Blocksize | None) -> Csr:
-    """As BSR, whose blocks are filled out with zeros."""
+    """Convert CSR to BSR, filling out the blocks with zeros."""
     if not blocksize:
         return a
     xp, (r, c), rows = _xp(a), blocksize, rows_of(a)
@@ -128,7 +128,7 @@ def blocked(a: Csr, blocksize: Blocksize | None) -> Csr:
 
 
 def unblocked(a: Csr) -> Csr:
-    """As CSR, with every entry of every block."""
+    """Convert BSR to CSR, keeping every entry of every block."""
     if not a.blocksize:
         return a
     xp, (r, c) = _xp(a), a.blocksize
@@ -147,5 +147,5 @@ def diagonal(a: Csr) -> Array:
 
 
 def first(mask: Array) -> int | None:
-    """The first place, in C order, that is set."""
+    """Return the flat index, in C order, of the first true entry, or None if there is none."""
     return int(mask.argmax()) if math.prod(mask.shape) and mask.any() else None

@@ -1,6 +1,6 @@
 """A sparse matrix as row blocks on the workers.
 
-Every task that makes one is pure, so Dask can make a lost block again if its input can be had.
+Every task that makes a block is pure, so Dask can recompute a lost block while its input exists.
 """
 
 from __future__ import annotations
@@ -25,10 +25,12 @@ Held = tuple[Handle, str]
 
 
 class Tally(NamedTuple):
+    """What the client knows of a block, so that it can plan without fetching it."""
+
     nnz: int
     nbytes: int
     ghosts: list[int]
-    """How many of them each rank holds."""
+    """How many of the block's ghost columns each rank owns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class DistributedCsr:
     blocksize: Blocksize | None
     edges: Edges
     shares: Edges
-    """The edges of the columns."""
+    """The edges at which a vector that the matrix multiplies is shared among the ranks."""
     workers: Sequence[str]
     blocks: Sequence[Handle]
     halos: Sequence[Handle]
@@ -50,7 +52,7 @@ class DistributedCsr:
         return sum(tally.nnz for tally in self.tallies)
 
     def homes(self, plan: Plan) -> list[str]:
-        """Each block's worker, or another if that one is out of use; all different if possible."""
+        """Return each block's worker. A block whose worker is gone gets a spare one, if any."""
         spare = [w for w in plan.workers if w not in self.workers]
         homes: list[str] = []
         for rank, worker in enumerate(self.workers):
@@ -66,7 +68,7 @@ class DistributedCsr:
         plan.reserve(needs)
 
     def each(self, plan: Plan, function: Callable[..., Any], *args: object) -> list[Handle]:
-        """``function(backend, block, *args)``. Of a list, each block gets its own item."""
+        """Call ``function(backend, block, *args)`` on each block. Lists give one item to each."""
         calls = []
         for rank, (block, worker) in enumerate(zip(self.blocks, self.homes(plan), strict=True)):
             own = (x[rank] if isinstance(x, list) else x for x in args)
@@ -77,7 +79,7 @@ class DistributedCsr:
         return list(zip(handles, self.homes(plan), strict=True))
 
     def with_values(self, plan: Plan, blocks: list[Handle], dtype: DType) -> DistributedCsr:
-        """New blocks of the same pattern."""
+        """Return a matrix made of `blocks`, which must have this matrix's pattern."""
         growth = dtype.itemsize - self.dtype.itemsize
         tallies = [t._replace(nbytes=t.nbytes + t.nnz * growth) for t in self.tallies]
         stored = plan.stage(blocks)
@@ -90,7 +92,7 @@ class DistributedCsr:
 def recut(
     plan: Plan, pieces: Sequence[Held], present: Edges, edges: Edges, workers: Sequence[str]
 ) -> list[list[Handle]]:
-    """For each worker, the boxes that make up its rows. There is always one."""
+    """Cut rows from the `present` edges to `edges`. Each worker gets at least one box of them."""
     wanted = []
     for rows, worker in zip(ranges(edges), workers, strict=True):
         parts: list[Handle] = []

@@ -24,7 +24,7 @@ from multigpu.sparse.matrix.partition import Census, Edges, column_edges, ranges
 
 
 def row_unit(shape: tuple[int, int], blocksize: Blocksize | None) -> int:
-    """What the row edges must be multiples of."""
+    """Return the number that the row edges must be multiples of, so that no BSR block is cut."""
     r, c = blocksize or (1, 1)
     if shape[0] % r or shape[1] % c:
         raise ValueError(f"blocks of shape {blocksize} do not divide a matrix of shape {shape}")
@@ -34,7 +34,7 @@ def row_unit(shape: tuple[int, int], blocksize: Blocksize | None) -> int:
 def from_matrix(
     plan: Plan, executor: Executor, a: Csr, blocksize: Blocksize | None, edges: Edges | None = None
 ) -> DistributedCsr:
-    """Of a matrix that the caller holds."""
+    """Distribute a matrix that the caller holds."""
     census, shape = Census.of(a), (a.height, a.width)
     edges = edges or census.edges(len(plan.workers), row_unit(shape, blocksize))
     workers = plan.workers[: len(edges) - 1]
@@ -50,7 +50,7 @@ def from_matrix(
 def from_pieces(
     plan: Plan, executor: Executor, pieces: Sequence[Held], blocksize: Blocksize | None
 ) -> DistributedCsr:
-    """Of runs of rows that calls will give, in order."""
+    """Distribute a matrix whose consecutive runs of rows are the results of planned calls."""
     handles, holders = [piece for piece, _ in pieces], [holder for _, holder in pieces]
     counts = [plan.call(_count, piece, on=holder, movable=True) for piece, holder in pieces]
     stored = plan.stage([*handles, *counts])

@@ -1,4 +1,4 @@
-"""Turning SciPy's and CuPy's matrices, and dense ones, into compressed rows; and back."""
+"""Conversions between compressed rows and SciPy's, CuPy's or dense matrices."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from multigpu.sparse.matrix.shapes import check_shape
 
 
 def _library(m: object) -> Any:
-    """The module whose sparse matrix `m` is, if any."""
+    """Return SciPy's or CuPy's sparse module if `m` is one of its matrices, and else None."""
     libraries = scipy.sparse, sys.modules.get("cupyx.scipy.sparse")
     return next((library for library in libraries if library and library.issparse(m)), None)
 
@@ -27,12 +27,12 @@ def is_library_matrix(m: object) -> bool:
 
 
 def values_of(m: Any) -> Array:
-    """An array on the same device."""
+    """Return an array on the same device as `m`, from which to choose a backend."""
     return m.data if hasattr(getattr(m, "data", None), "nbytes") else np.empty(0)
 
 
 def compressed(m: Any, name: str) -> Csr:
-    """On the device that `m` is on, and perhaps sharing its arrays, which stay as they are."""
+    """Convert `m` to sorted CSR on its device. The result may share its arrays, unchanged."""
     if not (library := _library(m)):
         x = as_operand(m, name)
         return csr.from_dense(
@@ -45,11 +45,11 @@ def compressed(m: Any, name: str) -> Csr:
     _check_indices(m, name)
     if m.dtype.kind in "iu" and m.format in ("coo", "csr", "csc", "bsr"):
         m = copy.copy(m)
-        m.data = m.data.astype(dtype)  # or the sums of duplicates could wrap round
+        m.data = m.data.astype(dtype)  # Integer sums of duplicates could wrap round.
     m = (m if m.ndim == 2 else m.tocoo().reshape(shape)).tocsr()
     count = int(m.indptr[-1])
     a = Csr(m.indptr, m.indices[:count], m.data[:count], shape[1])
-    if not _ascends(a):  # the matrix's own flag may be stale
+    if not _ascends(a):  # The matrix's own flag for sorted indices may be stale.
         m = library.csr_matrix(a[2::-1], shape=shape, copy=True)
         m.sum_duplicates()
         a = Csr(m.indptr, m.indices, m.data, shape[1])
@@ -63,18 +63,18 @@ def _ascends(a: Csr) -> bool:
 
 
 def _check_indices(m: Any, name: str) -> None:
-    """Neither library does, and a wrong one would read or write outside the arrays."""
+    """Check the indices, since SciPy and CuPy do not, and a bad one reaches outside the arrays."""
     bounded = []
     if m.format == "coo":
         bounded = list(zip(getattr(m, "coords", None) or (m.row, m.col), m.shape, strict=True))
     elif m.format in ("csr", "csc", "bsr"):
         sides = np.floor_divide((1, *m.shape)[-2:], getattr(m, "blocksize", 1))
         lines, length = sides[::-1] if m.format == "csc" else sides
-        indptr, room = m.indptr, min(len(m.indices), len(m.data))
+        indptr, stored = m.indptr, min(len(m.indices), len(m.data))
         if (
             len(indptr) != lines + 1
             or indptr[0]
-            or indptr[-1] > room
+            or indptr[-1] > stored
             or (np.diff(indptr) < 0).any()
         ):
             raise ValueError(f"{name} is damaged: its indptr does not rise from 0 to its entries")
@@ -85,6 +85,6 @@ def _check_indices(m: Any, name: str) -> None:
 
 
 def as_library_matrix(backend: Backend, a: Csr, blocksize: csr.Blocksize | None) -> Any:
-    """SciPy's array, or CuPy's matrix, which has no BSR."""
+    """Return `a` as a SciPy array, or as a CuPy matrix, which stays CSR as CuPy has no BSR."""
     m = backend.sparse.export(a)
     return m.tobsr(blocksize) if blocksize and backend.name == "cpu" else m

@@ -15,7 +15,7 @@ from multigpu.sparse.matrix import algebra, csr, moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.block import Block, Box
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
-from multigpu.sparse.matrix.placing import placed, site_for
+from multigpu.sparse.matrix.placing import executor_for, placed
 
 
 def color(A: Any) -> Array:
@@ -31,7 +31,7 @@ def color(A: Any) -> Array:
     array([0, 1, 0])
     """
     matrix = square(A, "A")
-    executor = site_for(matrix)
+    executor = executor_for(matrix)
 
     def build(plan: Plan) -> Array:
         a = placed(plan, executor, matrix)
@@ -50,7 +50,7 @@ def _ones(backend: Backend, block: Block) -> Block:
 
 
 def label_rows(plan: Plan, a: DistributedCsr, *, lower: bool, colour: bool) -> Array:
-    """Of a triangular matrix: block after block, each from the labels that it needs of the last."""
+    """Label a triangular matrix's rows block by block, since each needs the earlier labels."""
     homes = a.homes(plan)
     labels: list[Handle] = [None] * len(homes)
     for rank in range(len(homes))[:: 1 if lower else -1]:

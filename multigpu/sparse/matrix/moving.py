@@ -23,7 +23,7 @@ Rows = tuple[list[Pieces], tuple[int, ...]]
 
 
 def deal(plan: Plan, x: Array, edges: Edges, workers: Sequence[str]) -> list[Handle]:
-    """Each worker's `Rows` of a vector, or of matrices (..., n, k)."""
+    """Bring each worker its `Rows` of a vector, or of matrices of shape (..., n, k)."""
     source, dealt = plan.source(x), []
     for rows, worker in zip(ranges(edges), workers, strict=True):
         region = [slice(0, size) for size in x.shape]
@@ -38,7 +38,7 @@ def _rows(pieces: list[Pieces], shape: tuple[int, ...]) -> Rows:
 
 
 def side_by_side(backend: Backend, rows: Rows, dtype: DType) -> Array:
-    """As one matrix, or a vector. It may be a view of the operand."""
+    """Join the rows into a vector or one wide matrix, which may be a view of the operand."""
     x = assemble(backend, *rows, dtype, share=True)
     if x.ndim <= 2:
         return x
@@ -50,7 +50,7 @@ def contiguous(backend: Backend, rows: Rows, dtype: DType) -> Array:
 
 
 def as_operand_was(x: Array, shape: tuple[int, ...]) -> Array:
-    """The reverse of `side_by_side`, for an operand of `shape`."""
+    """Undo `side_by_side`, for an operand of `shape`."""
     return x if len(shape) <= 2 else np.moveaxis(x.reshape(len(x), *shape[:-2], shape[-1]), 0, -2)
 
 
@@ -60,9 +60,9 @@ def share(backend: Backend, rows: Rows, dtype: DType) -> Box:
 
 
 def needed(plan: Plan, a: DistributedCsr, shares: Sequence[Handle], rank: int) -> list[Handle]:
-    """Boxes of what a block needs from the `shares`, in the order of the columns.
+    """Return boxes of the entries that block `rank` needs from the `shares`, in column order.
 
-    A share that it needs nothing from may be None. Its own share, if any, comes whole.
+    A share that the block needs nothing from may be None. Its own share, if any, comes whole.
     """
     homes, parts = a.homes(plan), []
     for peer, count in enumerate(a.tallies[rank].ghosts):
@@ -88,7 +88,7 @@ def _picked(share: Box, rows: Array) -> Box:
 
 
 def extended(backend: Backend, parts: Sequence[Box]) -> Array:
-    """One row for each column of the block."""
+    """Join the boxes from `needed` into an array with one row for each column of the block."""
     xp, arrays = backend.xp, [part.value for part in parts]
     return xp.ascontiguousarray(arrays[0] if len(arrays) == 1 else xp.concatenate(arrays))
 
@@ -104,7 +104,7 @@ def _unbox(backend: Backend, box: Box) -> Array:
 
 
 def chunks_of(shape: tuple[int, ...], edges: Edges) -> Chunks:
-    """Of a result that is like an operand of `shape`, with these rows."""
+    """Return the chunks of a result that is like an operand of `shape`, with rows at `edges`."""
     chunks: list[tuple[int, ...]] = [(size,) for size in shape]
     chunks[max(len(shape) - 2, 0)] = tuple(map(len, ranges(edges)))
     return tuple(chunks)

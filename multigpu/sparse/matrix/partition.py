@@ -13,13 +13,13 @@ from multigpu.backend.select import backend_of, to_host
 from multigpu.backend.sparse_protocol import Csr
 
 Edges = tuple[int, ...]
-_MARKS = 512
+_SAMPLES = 512
 _TOLERATED = 1.1
-"""Rows that are already where they could stay do, unless a worker has this times its share."""
+"""Rows stay where they are, to save moving them, unless a worker has this times its share."""
 
 
 class Census(NamedTuple):
-    """Of some rows: how many entries come before a few of them, the first and the end included."""
+    """A sample of row numbers, with both ends, and how many entries come before each of them."""
 
     width: int
     dtype: DType
@@ -30,9 +30,9 @@ class Census(NamedTuple):
     def of(cls, a: Csr) -> Census:
         xp = backend_of(a.data).xp
         weights = a.indptr + xp.arange(a.height + 1)
-        steps = xp.asarray(np.arange(_MARKS + 1) * (len(a.data) + a.height) // _MARKS)
+        steps = xp.asarray(np.arange(_SAMPLES + 1) * (len(a.data) + a.height) // _SAMPLES)
         found = to_host(xp.searchsorted(weights, steps))
-        rows = np.union1d(found, np.maximum(found - 1, 0))  # both sides of a long row
+        rows = np.union1d(found, np.maximum(found - 1, 0))  # This samples both ends of a long row.
         return cls(a.width, a.dtype, rows, to_host(a.indptr[xp.asarray(rows)]).astype(np.int64))
 
     @classmethod
@@ -49,11 +49,11 @@ class Census(NamedTuple):
         return int(self.rows[-1])
 
     def weights(self, edges: Edges) -> Array:
-        """A row counts as one entry more, for its part in the vectors."""
+        """Estimate each block's entries, plus one a row for its part in the vectors."""
         return np.diff(np.interp(edges, self.rows, self.rows + self.entries))
 
     def edges(self, workers: int, unit: int, present: Edges = ()) -> Edges:
-        """Multiples of `unit`, with no block empty unless the matrix is."""
+        """Choose balanced edges at multiples of `unit`. No block is empty unless the matrix is."""
         weights = self.rows + self.entries
         rows = np.interp(np.linspace(0, weights[-1], workers + 1), weights, self.rows)
         best = tuple(np.unique(np.rint(rows / unit).astype(np.int64) * unit).tolist())
@@ -71,7 +71,7 @@ def ranges(edges: Edges) -> list[range]:
 
 
 def column_edges(shape: tuple[int, int], edges: Edges, unit: int) -> Edges:
-    """How a vector that the matrix multiplies is shared: as the rows are, if it is square."""
+    """Return the edges of a vector that the matrix multiplies: the rows' own, if it is square."""
     count = len(edges) - 1
     if shape[0] == shape[1]:
         return edges

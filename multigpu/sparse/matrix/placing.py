@@ -22,8 +22,8 @@ from multigpu.sparse.matrix.partition import Edges
 from multigpu.sparse.matrix.shapes import check_blocksize
 
 
-def site_for(*operands: Any) -> Executor:
-    """For `DistributedCsr`s, SciPy's and CuPy's matrices, and dense operands."""
+def executor_for(*operands: Any) -> Executor:
+    """Choose the executor for any mix of `DistributedCsr`s, SciPy, CuPy and dense operands."""
     arrays, as_dask = [], False
     for x in operands:
         if not isinstance(x, DistributedCsr):
@@ -41,7 +41,7 @@ def is_at(a: DistributedCsr, executor: Executor) -> bool:
 
 
 def placed(plan: Plan, executor: Executor, a: Any, name: str = "A") -> DistributedCsr:
-    """A `DistributedCsr` or a library's matrix, on `executor`."""
+    """Return `a`, which may be a SciPy or CuPy matrix, as a `DistributedCsr` on `executor`."""
     if not isinstance(a, DistributedCsr):
         blocksize = check_blocksize(getattr(a, "blocksize", None))
         return from_matrix(plan, executor, inputs.compressed(a, name), blocksize)
@@ -53,7 +53,7 @@ def placed(plan: Plan, executor: Executor, a: Any, name: str = "A") -> Distribut
 def aligned(
     plan: Plan, executor: Executor, a: DistributedCsr, edges: Edges, workers: Sequence[str]
 ) -> DistributedCsr:
-    """With these row blocks; as CSR if they would cut its own."""
+    """Return `a` with its rows cut at `edges`. It becomes CSR if they would cut its BSR blocks."""
     unit = row_unit(a.shape, a.blocksize)
     blocksize = None if any(edge % unit for edge in edges) else a.blocksize
     if not is_at(a, executor):
@@ -63,7 +63,7 @@ def aligned(
 
 
 def one_block_each(plan: Plan, a: DistributedCsr) -> DistributedCsr:
-    """With no more blocks than there are workers in use, as a loop needs."""
+    """Return `a` with at most one block for each worker, since a worker runs only one rank."""
     count = len(plan.workers)
     if len(a.blocks) <= count:
         return a
@@ -72,7 +72,7 @@ def one_block_each(plan: Plan, a: DistributedCsr) -> DistributedCsr:
 
 
 def collected(a: DistributedCsr) -> Csr:
-    """The whole matrix, in new arrays on the host."""
+    """Copy the whole matrix into new arrays on the host."""
 
     def build(plan: Plan) -> Csr:
         parts = [box.value for box in plan.fetch(plan.finish(a.each(plan, _rows_on_host)))]

@@ -14,11 +14,11 @@ from multigpu.sparse.matrix import csr, moving
 from multigpu.sparse.matrix.block import Block, Box
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
 from multigpu.sparse.matrix.moving import Rows
-from multigpu.sparse.matrix.placing import placed, site_for
+from multigpu.sparse.matrix.placing import executor_for, placed
 
 
 def _for_columns(plan: Plan, a: DistributedCsr, x: Array, dtype: DType) -> list[list[Handle]]:
-    """For each block, the rows of `x` that its columns meet."""
+    """Bring each block the rows of `x` that its columns meet."""
     homes = a.homes(plan)
     shares = [
         plan.call(moving.share, rows, dtype, on=worker, movable=True)
@@ -28,8 +28,8 @@ def _for_columns(plan: Plan, a: DistributedCsr, x: Array, dtype: DType) -> list[
 
 
 def times(matrix: DistributedCsr, x: Array) -> Array:
-    """The product with a vector, a matrix or a stack."""
-    executor, dtype = site_for(matrix, x), common_dtype(matrix, x)
+    """Multiply the matrix by a dense vector, matrix or stack of matrices."""
+    executor, dtype = executor_for(matrix, x), common_dtype(matrix, x)
     sides = math.prod((*x.shape[:-2], *x.shape[1:][-1:]))
 
     def build(plan: Plan) -> Array:
@@ -53,7 +53,7 @@ def _times(backend: Backend, block: Block, parts: list[Box], shape: tuple[int, .
 
 
 def sampled(plan: Plan, a: DistributedCsr, x: Array, y: Array) -> DistributedCsr:
-    """x y^T, where `a` has entries."""
+    """Return the entries of x y^T at the places where `a` stores one."""
     dtype = common_dtype(x, y)
     left = moving.deal(plan, x, a.edges, a.homes(plan))
     blocks = a.each(plan, _sample, left, _for_columns(plan, a, y, dtype), dtype)
@@ -69,7 +69,7 @@ def _sample(backend: Backend, block: Block, x: Rows, y: list[Box], dtype: DType)
 
 
 def gathered(plan: Plan, a: DistributedCsr, x: Array) -> DistributedCsr:
-    """`x`, where `a` has entries."""
+    """Return the entries of `x` at the places where `a` stores one."""
     rows, dtype = moving.deal(plan, x, a.edges, a.homes(plan)), common_dtype(x)
     return a.with_values(plan, a.each(plan, _gather, rows, dtype), dtype)
 
@@ -82,9 +82,9 @@ def _gather(backend: Backend, block: Block, rows: Rows, dtype: DType) -> Block:
 
 
 def scattered(matrix: Any, y: Array | None, how: Literal["set", "add"]) -> Array:
-    """A dense copy of `y`, or of zeros, with the matrix's entries set or added in."""
+    """Return a dense copy of `y`, or of zeros, with the matrix's entries set or added in."""
     operands = [matrix] if y is None else [matrix, y]
-    executor, dtype = site_for(*operands), common_dtype(*operands)
+    executor, dtype = executor_for(*operands), common_dtype(*operands)
 
     def build(plan: Plan) -> Array:
         a = placed(plan, executor, matrix)

@@ -23,7 +23,7 @@ _DIGIT = 16
 
 
 def prune(A: Any, *, threshold: float | None = None, fraction: float | None = None) -> Any:
-    """`A` without its smallest entries, as CSR. Give one of the two arguments.
+    """Return `A` without its smallest entries, as CSR. Give one of the two arguments.
 
     Parameters
     ----------
@@ -59,15 +59,15 @@ def prune(A: Any, *, threshold: float | None = None, fraction: float | None = No
 
 
 def _keys(data: Array) -> Array:
-    """Integers in the order of the moduli, with NaN last."""
+    """Map the values to integers that sort as their moduli do, with NaN last."""
     wide = data.astype(np.result_type(data.dtype, np.float64), copy=False)
     return abs(wide).ravel().view(np.int64) & (2**63 - 1)
 
 
 def _select(plan: Plan, a: DistributedCsr, count: int) -> tuple[int, list[int]]:
-    """The key of the `count`th smallest entry, and how many equal ones each block must drop.
+    """Return the key of the `count`th smallest entry, and how many equal ones each block must drop.
 
-    It is found digit by digit, from histograms, so no entry leaves its worker.
+    The key is found digit by digit, from histograms, so no entry leaves its worker.
     """
     prefix = 0
     for shift in range(64 - _DIGIT, -1, -_DIGIT):

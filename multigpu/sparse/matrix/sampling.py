@@ -14,12 +14,12 @@ from multigpu.sparse.matrix import csr, moving, products
 from multigpu.sparse.matrix.array import is_sparse, operand, sparse_result
 from multigpu.sparse.matrix.block import Block, Box
 from multigpu.sparse.matrix.distributed_csr import joined
-from multigpu.sparse.matrix.placing import placed, site_for
+from multigpu.sparse.matrix.placing import executor_for, placed
 from multigpu.sparse.matrix.shapes import dense_like, shape_of
 
 
 def sddmm(pattern: Any, x: Any, y: Any) -> Any:
-    """``x @ y`` at the stored entries of `pattern`, whose values do not matter.
+    """Compute ``x @ y`` at the stored entries of `pattern`, whose values do not matter.
 
     Parameters
     ----------
@@ -44,25 +44,25 @@ def sddmm(pattern: Any, x: Any, y: Any) -> Any:
 
 
 def gather(pattern: Any, x: Any) -> Any:
-    """The dense `x` at the stored entries of `pattern`, which has its shape, as a sparse matrix."""
+    """Return as a sparse matrix the dense `x` at the entries of `pattern`, of the same shape."""
     a = operand(pattern, "pattern")
     x = dense_like(shape_of(a), x, "x")
     return sparse_result("gather", lambda plan, _, *args: products.gathered(plan, *args), [a], x)
 
 
 def scatter(A: Any, y: Any) -> Array:
-    """A copy of the dense `y`, in which the stored entries of `A` replace those at their places."""
+    """Return a copy of the dense `y`, with the stored entries of `A` written over it."""
     a = operand(A, "A")
     return products.scattered(a, dense_like(shape_of(a), y, "y"), "set")
 
 
 def vdot(A: Any, y: Any) -> Any:
-    """The sum of ``conj(A) * y`` over the stored entries of `A`, for a sparse or a dense `y`."""
+    """Sum ``conj(A) * y`` over the stored entries of `A`, for a sparse or a dense `y`."""
     matrix = operand(A, "A")
     other = operand(y, "y") if is_sparse(y) else dense_like(shape_of(matrix), y, "y")
     if shape_of(other) != shape_of(matrix):
         raise ValueError(f"the shapes {matrix.shape} and {other.shape} of A and y must be equal")
-    executor, dtype = site_for(matrix, other), common_dtype(matrix, other)
+    executor, dtype = executor_for(matrix, other), common_dtype(matrix, other)
 
     def build(plan: Plan) -> Any:
         a = placed(plan, executor, matrix)

@@ -10,7 +10,7 @@ from multigpu.sparse.matrix import csr
 
 
 def check_shape(shape: tuple[int, ...], name: str) -> tuple[int, int]:
-    """A vector is one column."""
+    """Return the shape as that of a matrix, in which a vector is one column."""
     if len(shape) not in (1, 2):
         raise ValueError(f"{name} must be a matrix or a vector, not of shape {shape}")
     return int(shape[0]), int(shape[1]) if shape[1:] else 1
@@ -38,7 +38,7 @@ def dense_like(shape: tuple[int, int], x: Any, name: str) -> Array:
 
 
 def sides(shape: tuple[int, ...], b: Any, name: str) -> Array:
-    """A dense vector or matrix with as many rows."""
+    """Return `b` as a dense vector or matrix, which must have as many rows as `shape`."""
     b = as_operand(b, name)
     if b.ndim not in (1, 2) or b.shape[0] != shape[0]:
         raise ValueError(

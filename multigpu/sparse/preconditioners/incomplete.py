@@ -17,12 +17,12 @@ from multigpu.sparse.matrix.block import Block
 from multigpu.sparse.preconditioners.prepared import Triangle
 
 _SHIFTS = 0.0, *(1e-3 * 2**k for k in range(40))
-"""Diagonal dominance, which makes IC(0) exist, comes long before the last."""
+"""The shifts to try. Well before the last, the matrix is diagonally dominant, so IC(0) exists."""
 
 
 @dataclass
 class Factors(DevicePayload):
-    """M = L U, or a diagonal."""
+    """One block of a preconditioner M: the triangles of M = L U, or a diagonal."""
 
     triangles: tuple[Triangle, ...] = ()
     diagonal: Array = None
@@ -42,7 +42,7 @@ class Factors(DevicePayload):
 
 
 class ZeroPivotError(SingularMatrixError):
-    """The matrix itself may well be regular."""
+    """The preconditioner met a zero pivot, although the matrix itself may be nonsingular."""
 
     def __str__(self) -> str:
         return (
@@ -52,7 +52,7 @@ class ZeroPivotError(SingularMatrixError):
 
 
 class BreakdownError(NotPositiveDefiniteError):
-    """The matrix itself may well be positive definite."""
+    """IC(0) broke down, although the matrix itself may be positive definite."""
 
     def __str__(self) -> str:
         return (
@@ -80,7 +80,7 @@ def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
     a = _with_diagonal(backend, block.split()[0])
     a, rows = a._replace(data=backend.sparse.ilu0(a, boost)), csr.rows_of(a)
     on_diagonal = a.indices == rows
-    if boost:  # cuSPARSE looks only at those that it divides by
+    if boost:  # cuSPARSE boosts only the pivots that it divides by.
         a.data[on_diagonal & (abs(a.data) <= boost)] = boost
     if (at := csr.first((on_diagonal & (a.data == 0)) | ~np.isfinite(a.data))) is not None:
         raise out_of_range() if a.data[at] else ZeroPivotError(block.rows[int(rows[at])])
@@ -91,7 +91,7 @@ def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
 
 @named("ic0")
 def ic0(backend: Backend, block: Block, shift: float | None) -> Factors:
-    """Of A + shift diag(A), or with None for the least of `_SHIFTS` that works.
+    """Factor A + shift diag(A). If `shift` is None, use the least of `_SHIFTS` that works.
 
     ILU(0) of a Hermitian matrix is L (D L^H), whose pivots D show plainly where it breaks down.
     """

@@ -15,7 +15,7 @@ from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.partition import Edges
-from multigpu.sparse.matrix.placing import aligned, is_at, placed, site_for
+from multigpu.sparse.matrix.placing import aligned, executor_for, is_at, placed
 from multigpu.sparse.matrix.shapes import sides
 from multigpu.sparse.preconditioners import incomplete
 from multigpu.sparse.preconditioners.incomplete import Factors
@@ -43,7 +43,7 @@ class Preconditioner(Prepared):
         return a.executor.run("shift", build)
 
     def _for(self, plan: Plan, executor: Executor, edges: Edges, workers: Sequence[str]) -> Made:
-        """If these row blocks differ from its own, it is made again for them."""
+        """Return the factors for these row blocks, which are made anew if none so far match."""
         source = self._matrix
         for like, parts in self._made.values():
             if is_at(like, executor) and like.edges == edges:
@@ -55,7 +55,7 @@ class Preconditioner(Prepared):
     def solve(self, r: Any) -> Array:
         """Solve M z = r, for `r` of shape (n,) or (n, k)."""
         r = sides(self.shape, r, "r")
-        executor, dtype = site_for(self._matrix, r), common_dtype(self, r)
+        executor, dtype = executor_for(self._matrix, r), common_dtype(self, r)
 
         def build(plan: Plan) -> Array:
             a, parts = self._for(plan, executor, self._matrix.edges, plan.workers)
@@ -89,7 +89,7 @@ def _make(
     operation: str, factor: Callable[..., Factors], A: Any, *options: object
 ) -> Preconditioner:
     matrix = square(A, "A")
-    executor, made = site_for(matrix), object.__new__(Preconditioner)
+    executor, made = executor_for(matrix), object.__new__(Preconditioner)
     made._recipe = factor, *options
 
     def build(plan: Plan) -> None:
@@ -106,7 +106,10 @@ def _is_size(value: object) -> bool:
 
 
 def jacobi(A: Any) -> Preconditioner:
-    """The diagonal of `A`. A zero on it raises `SingularMatrixError`, whose `index` is its row."""
+    """The diagonal of `A`, as a preconditioner.
+
+    A zero on the diagonal raises `SingularMatrixError`, whose `index` is its row.
+    """
     return _make("jacobi", incomplete.jacobi, A)
 
 

@@ -23,7 +23,7 @@ Made = tuple[DistributedCsr, list[Handle]]
 
 @dataclass
 class Triangle(DevicePayload):
-    """A triangular matrix on one device. Its analysis stays behind if it travels or spills."""
+    """A triangular matrix on one device. Its analysis is redone after it moves or spills."""
 
     matrix: Csr
     lower: bool

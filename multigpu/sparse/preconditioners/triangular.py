@@ -20,7 +20,7 @@ from multigpu.sparse.matrix import algebra, csr, moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.block import Block, Box
 from multigpu.sparse.matrix.labels import label_rows
-from multigpu.sparse.matrix.placing import placed, site_for
+from multigpu.sparse.matrix.placing import executor_for, placed
 from multigpu.sparse.matrix.shapes import sides
 from multigpu.sparse.preconditioners.prepared import Made, Prepared, Triangle, check_solution
 
@@ -63,7 +63,7 @@ class TriangularSolver(Prepared):
     def __init__(self, T: Any, *, lower: bool = True, unit_diagonal: bool = False) -> None:
         matrix, self._lower, self._unit = square(T, "T"), bool(lower), bool(unit_diagonal)
         self._levels: Array = None
-        executor = site_for(matrix)
+        executor = executor_for(matrix)
 
         def build(plan: Plan) -> None:
             whole = placed(plan, executor, matrix, "T")
@@ -99,7 +99,7 @@ class TriangularSolver(Prepared):
         """
         check_choice("trans", trans, ("N", "T", "C"))
         b = sides(self.shape, b, "b")
-        executor, dtype = site_for(self._matrix, b), common_dtype(self, b)
+        executor, dtype = executor_for(self._matrix, b), common_dtype(self, b)
         form: Trans = "T" if trans == "C" and self.dtype.kind != "c" else trans
 
         def build(plan: Plan) -> Array:
