@@ -25,6 +25,7 @@ from multigpu.runtime.data.regions import Region, regions_of, shape_of, spans
 from multigpu.runtime.execution.executor import executor_of
 from multigpu.runtime.execution.lazy import chunked_like
 from multigpu.runtime.execution.plan import grid
+from multigpu.runtime.execution.retry import run_operation
 from multigpu.runtime.monitoring.telemetry import Label, Work, named
 
 Notes = dict[str, float]
@@ -82,8 +83,8 @@ def write_blocks(x: Array, target: Target, watch: Watch = UNWATCHED) -> list[Not
     # Fusing makes one task of reading, computing and writing a chunk, so none waits in memory.
     graph = written.__dask_optimize__(written.dask, keys)
     if keys and (team := current_workers(x)):
-        with team.operation("save", 0):
-            notes |= _run(team, graph, keys, lambda more: watch.progress(done + more, len(notes)))
+        run = partial(_run, team, graph, keys, lambda more: watch.progress(done + more, len(notes)))
+        notes |= run_operation(team, "save", 0, run)
     elif keys:
         notes.update(zip(keys, dask.base.get_scheduler(collections=[x])(graph, keys), strict=True))
     return list(notes.values())
