@@ -9,6 +9,7 @@ from benchmarks import harness, tables
 SUITES = {
     "dense": "dense.in_process",
     "dense_dask": "dense.through_dask",
+    "grid_peer": "grids.on_one_gpu",
     "qr_matmul": "qr_matmul.through_dask",
     "spectral": "spectral.through_dask",
     "mixed": "mixed.in_process",

@@ -1,0 +1,68 @@
+"""Cholesky and LU in float64 on a grid of workers, beside cuSOLVERMp on the same grid.
+
+Our time is that of the whole call, with Dask's scheduling and the copy of the input. The peer's is
+that of its factorization alone, in place.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import dask
+
+import multigpu as mg
+from benchmarks import cusolvermp
+from benchmarks.cusolvermp import NAMES, Case, Grid, Tuned
+from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle, workers_on_one_gpu
+
+
+def ours(
+    cluster: mg.Cluster, name: str, n: int, workers: int, grid: Grid | None
+) -> tuple[Timing, Grid]:
+    """Time a factorization on the first `workers` workers, and return the grid that it used."""
+    from benchmarks.matrices import right_hand_side
+
+    matrix, used = cusolvermp.matrix(name, n), []
+
+    def error(factor: Any) -> float:
+        used.extend(factor.grid)
+        return matrix.backward_error(factor.solve(right_hand_side(n)))
+
+    with cluster.using(workers, grid=grid):
+        a = matrix.on_workers()
+        timing = measure(lambda: getattr(mg, name)(a), error, repeats=3, before=settle)
+    free_gpu_memory()
+    p, q = used
+    print(
+        f"our {name}, n={n}, {p}×{q}: {timing.median:.4f} s, error {timing.error:.0e}", flush=True
+    )
+    return timing, (p, q)
+
+
+def comparison(name: str, n: int, where: str, mine: Timing, theirs: Tuned | None) -> dict:
+    flops = n**3 / 3 * (1 if name == "Cholesky" else 2)
+    note = theirs.note if theirs else "cuSOLVERMp failed"
+    return row(f"{name}, n={n}, {where}", mine, "cuSOLVERMp", theirs, flops=flops, note=note)
+
+
+def on_one_gpu(n: int = 16384) -> Iterator[dict]:
+    """Four workers take turns on one GPU, so this compares the two on a slow network."""
+    cusolvermp.load()
+    grid = 2, 2
+    with (
+        patch.dict(os.environ, cusolvermp.ON_SOCKETS),
+        dask.config.set({"multigpu.nccl": True}),
+        workers_on_one_gpu(4, stall_timeout=60) as cluster,
+    ):
+        mine = {name: ours(cluster, name, n, 4, grid)[0] for name in NAMES}
+
+    cases = [
+        Case("Cholesky", n, blocks=(1024, 2048, 512), budget=18),
+        Case("LU", n, blocks=(1024, 512, 2048), budget=50),
+    ]
+    where = "2×2 workers sharing one GPU, over NCCL's sockets"
+    for case, theirs in cusolvermp.run(grid, cases, gpus=1, patience=60):
+        yield comparison(case.name, n, where, mine[case.name], theirs)
