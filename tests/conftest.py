@@ -1,7 +1,9 @@
 """The places where a test can run. Those that need a GPU are skipped where there is none."""
 
 import os
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,8 @@ from hypothesis import HealthCheck, settings
 
 import multigpu as mg
 from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.backend.select import CPU, cuda_backend
+from multigpu.runtime.execution.threads import thread_ranks
 
 IN_PROCESS = ["numpy", "cupy"]
 WITHOUT_CLIENT = ["dask_numpy", "dask_cupy"]
@@ -52,7 +56,19 @@ class Place:
         if self.cluster:
             return mg.asarray(x, chunks=chunks)
         x = self.xp.asarray(x)
-        return mg.asarray(x, chunks=chunks) if self.name in WITHOUT_CLIENT else x
+        return mg.asarray(x, chunks=chunks) if self.name not in IN_PROCESS else x
+
+
+@contextmanager
+def on_threads(grid, on_gpu=False, **options):
+    """Dense work on Dask arrays runs on a grid of threads inside the block."""
+    close_cluster()
+    with thread_ranks(grid, partial(_new_backend, on_gpu), **options) as executor:
+        yield executor
+
+
+def _new_backend(on_gpu):
+    return type(cuda_backend())(0) if on_gpu else CPU
 
 
 _running = []

@@ -140,3 +140,9 @@ def is_orthonormal(q):
     """Of the columns."""
     gram = adjoint(wide(q)) @ wide(q)
     return is_near(gram, np.broadcast_to(np.eye(q.shape[-1]), gram.shape), q.dtype)
+
+
+def spoiled(matrix, noise):
+    """A distributed matrix of this process, with something added to it."""
+    matrix.array(matrix.slabs[0], write=True)[...] += noise
+    return matrix

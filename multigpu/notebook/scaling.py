@@ -10,6 +10,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -93,21 +94,21 @@ def scaling(
     return Scaling(rows, bool(weak), versions)
 
 
+def _compute(team: Workers, lazy: list[Any]) -> None:
+    started = [x if isinstance(x, Future) else team.client.persist(x) for x in lazy]
+    team.watchdog.wait(futures_of(started))
+
+
 def _timed(team: Workers, call: Callable[[], object]) -> float:
     before = _finished_tasks(team)
     start, result = time.perf_counter(), call()
     if lazy := [x for x in _leaves(result) if is_dask_collection(x) or isinstance(x, Future)]:
-
-        def compute() -> None:
-            started = [x if isinstance(x, Future) else team.client.persist(x) for x in lazy]
-            team.watchdog.wait(futures_of(started))
-
-        run_operation(team, "compute", 0, compute)
+        run_operation(team, "compute", 0, partial(_compute, team, lazy))
     seconds = time.perf_counter() - start
     if _finished_tasks(team) == before:
         warn("the timed call ran nothing on the workers; put its operands there with mg.asarray")
     del result, lazy
-    time.sleep(0.05)  # the workers free it
+    time.sleep(0.05)  # The workers free it meanwhile.
     return seconds
 
 

@@ -3,7 +3,7 @@ import pytest
 import scipy.io
 
 import multigpu as mg
-from multigpu.dense import bisection
+from multigpu.dense.spectral import bisection
 from tests.support import (
     SPECTRA,
     adjoint,
@@ -12,6 +12,7 @@ from tests.support import (
     lower_only,
     random,
     spectra,
+    spoiled,
     wide,
     with_eigenvalues,
 )
@@ -98,6 +99,6 @@ def test_nan_is_located(place, block):
 def test_a_split_that_is_not_accurate_is_refused(no_cluster, monkeypatch):
     right = bisection.unitary_factor
     noise = 1e-9 * hermitian((20, 20), float)[::-1]
-    monkeypatch.setattr(bisection, "unitary_factor", lambda *args: right(*args) + noise)
+    monkeypatch.setattr(bisection, "unitary_factor", lambda *args: spoiled(right(*args), noise))
     with pytest.raises(mg.ConvergenceError):
         mg.eigh(hermitian((20, 20), float), block=8)

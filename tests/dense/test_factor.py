@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import multigpu as mg
-from multigpu.dense.columns import Column, Shard
 from tests.support import backward_error, definite, eps, random, relative_error
 
 
@@ -117,11 +116,3 @@ def test_a_matrix_that_cannot_fit_is_refused_with_the_numbers(here):
     with pytest.raises(mg.OutOfMemoryError) as caught:
         mg.LU(huge)
     assert caught.value.needed >= 8 * 10**12 > caught.value.free > 0
-
-
-def test_a_column_has_one_writer_and_a_stamp():
-    shard = Shard({j: Column(j, 0, np.eye(1), step=3) for j in range(2)})
-    assert shard.take(0, 3).start == 0
-    for index, step in ((0, 3), (1, 2)):
-        with pytest.raises(mg.WorkerLostError, match="twice"):
-            shard.take(index, step)

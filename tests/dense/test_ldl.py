@@ -5,7 +5,7 @@ import pytest
 import scipy.io
 
 import multigpu as mg
-from multigpu.dense import block_ldl, indefinite
+from multigpu.dense.factorizations import block_ldl, indefinite
 from tests.support import (
     adjoint,
     backward_error,
@@ -21,7 +21,7 @@ from tests.support import (
 
 def is_quick(f):
     """Whether the factor is L D L^H, rather than the fallback."""
-    return f._stored._trusted() is not None
+    return bool(f._summary)
 
 
 def check(f, a, b):
@@ -113,8 +113,9 @@ def test_a_refinement_that_stalls_falls_back(here, monkeypatch):
     a = indefinite_matrix(20, float)
     f = mg.LDL(here.put(a), block=8)
     assert is_quick(f)
-    monkeypatch.setattr(block_ldl, "sweeps", lambda mirror: [])
+    monkeypatch.setattr(block_ldl, "_divide", lambda *args: None)
     check(f, a, random(20))
+    assert f._lu is not None
 
 
 def test_a_numpy_factor_follows_its_right_hand_sides(place):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import multigpu as mg
-from multigpu.dense import householder
+from multigpu.dense.factorizations import householder
 from tests.support import (
     SPECTRA,
     is_near,

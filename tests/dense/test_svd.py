@@ -3,7 +3,7 @@ import pytest
 import scipy.io
 
 import multigpu as mg
-from multigpu.dense import polar_svd
+from multigpu.dense.spectral import polar_svd
 from tests.support import (
     SPECTRA,
     adjoint,
@@ -11,6 +11,7 @@ from tests.support import (
     is_orthonormal,
     random,
     spectra,
+    spoiled,
     wide,
     with_singular_values,
 )
@@ -97,7 +98,9 @@ def test_what_the_fast_routine_would_perturb_is_done_again(no_cluster, dtype, sh
 
 def test_an_inaccurate_polar_factor_is_tried_again_and_then_refused(no_cluster, monkeypatch):
     right, a, noises = polar_svd.unitary_factor, random((20, 20)), [0, 1e-9]
-    monkeypatch.setattr(polar_svd, "unitary_factor", lambda *args: right(*args) + noises.pop())
+    monkeypatch.setattr(
+        polar_svd, "unitary_factor", lambda *args: spoiled(right(*args), noises.pop())
+    )
     check(a, *mg.svd(a, block=8))
     noises += [1e-9] * 3
     with pytest.raises(mg.ConvergenceError):

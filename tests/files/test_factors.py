@@ -7,8 +7,9 @@ import pytest
 import zarr
 
 import multigpu as mg
-from multigpu.dense.householder import Reflections
-from multigpu.dense.tsqr import Tree
+from multigpu.dense.factorizations.householder import Reflections
+from multigpu.dense.factorizations.tsqr import Tree
+from multigpu.dense.run import Output
 from tests.support import adjoint, backward_error, definite, eps, is_near, random
 
 FIXTURES = Path(__file__).parent / "format-1"
@@ -69,7 +70,7 @@ def test_lu(place, again, shape):
 def test_qr(place, again, shape, form):
     a, b = random(shape, complex), random(shape[0])
     f = mg.QR(place.put(a, (16, 7)), block=4)
-    assert isinstance(f._stored, form)
+    assert f._run("extract", lambda grid, state: Output(note=type(state))).note is form
     g = again(f, 3)
     assert same(g.Q, f.Q) and same(g.R, f.R)
     assert is_near(g.solve(place.put(b)), np.linalg.lstsq(a, b)[0], complex)
@@ -82,7 +83,7 @@ def test_ldl(place, again, block, hermitian):
     a += adjoint(a) if hermitian else a.T
     f = mg.LDL(place.put(a), hermitian=hermitian, block=block)
     g = again(f, 5)
-    assert f._stored.is_quick() == (f._stored._lu is None) == bool(block)
+    assert bool(f._summary) == (f._lu is None) == bool(block)
     assert solves(g, a, place.put(a[0]))
     np.testing.assert_allclose(g.slogdet(), np.linalg.slogdet(a), 1e-12)
     if hermitian:
@@ -138,7 +139,7 @@ def test_format_1_opens_for_ever(place, name):
         if kind is mg.LDL:
             assert f.inertia == (1, 2, 0)
         if place.cluster and kind is not mg.QR:
-            assert len(f._stored.held()) == min(2, len(place.cluster.devices))
+            assert len(f._held()) == min(2, len(place.cluster.devices))
 
 
 def test_zarr_alone_reads_the_factors():

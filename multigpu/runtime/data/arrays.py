@@ -11,6 +11,7 @@ import numpy as np
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import backend_of, to_host
 from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.dask_compat import meta_of
 from multigpu.runtime.data.operands import as_operand, is_dask
 from multigpu.runtime.data.regions import (
     assemble,
@@ -45,7 +46,9 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
     x = as_operand(x, "x")
     team = current_workers(x)
     executor = (
-        ClusterExecutor(team) if team else ProcessExecutor(backend_of(getattr(x, "_meta", x)), True)
+        ClusterExecutor(team)
+        if team
+        else ProcessExecutor(backend_of(meta_of(x) if is_dask(x) else x), True)
     )
     dtype = x.dtype.newbyteorder("=")
 

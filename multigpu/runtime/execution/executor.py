@@ -7,6 +7,7 @@ from functools import cache
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import CPU, backend_of, is_cupy
 from multigpu.runtime.cluster.cluster import current_workers, gpu_cluster_is_up
+from multigpu.runtime.dask_compat import meta_of
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.execution import threads
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
@@ -31,7 +32,7 @@ def executor_of(*operands: Array, factor: Executor | None = None) -> Executor:
     if as_dask and (team := current_workers(*operands)):
         return ClusterExecutor(team)
 
-    backend = backend_of(*(x._meta if is_dask(x) else x for x in operands))
+    backend = backend_of(*(meta_of(x) if is_dask(x) else x for x in operands))
     if factor and factor.backend is not CPU:
         if backend not in (CPU, factor.backend):
             raise ValueError("the factor and the operands are on different GPUs; move the operands")

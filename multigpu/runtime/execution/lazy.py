@@ -12,6 +12,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import to_host
 from multigpu.runtime.cluster.plugin import run_task
+from multigpu.runtime.dask_compat import meta_of
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.data.regions import spans
 from multigpu.runtime.execution.executor import Executor, executor_of
@@ -83,7 +84,7 @@ def chunked_like(executor: Executor, x: Array, chunks: Chunks) -> Array:
 
     own = tuple(c if sum(c) == size else (size,) for c, size in zip(chunks, x.shape, strict=True))
     if is_dask(x) and not x.size:  # Dask declines to rechunk some of these
-        x = np.empty_like(x._meta, shape=x.shape)
+        x = np.empty_like(meta_of(x), shape=x.shape)
     if is_dask(x):
         return x.rechunk(own, method="tasks")
     # A copy, since the caller may change the array before the result is computed.

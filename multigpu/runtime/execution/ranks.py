@@ -7,7 +7,6 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from distributed import get_worker
-from distributed.core import Status
 
 from multigpu.backend.protocol import Backend
 from multigpu.errors import WorkerLostError, is_agreed
@@ -16,6 +15,7 @@ from multigpu.runtime.comm import nccl_environment
 from multigpu.runtime.comm.communicator import Communicator, Transport
 from multigpu.runtime.comm.messages import MessageTransport
 from multigpu.runtime.comm.nccl import NcclTransport
+from multigpu.runtime.dask_compat import is_wanted
 from multigpu.runtime.monitoring.progress import Progress
 from multigpu.runtime.monitoring.telemetry import Label, named
 
@@ -40,9 +40,7 @@ def loop(backend: Backend, rank: Rank, function: Callable[..., Any], *args: obje
     box, post = plugin.channel.open(rank.job, rank.addresses, rank.number)
 
     def must_stop() -> BaseException | None:
-        state = getattr(worker.state.tasks.get(key), "state", None)
-        wanted = state == "executing" and worker.status in (Status.running, Status.paused)
-        if box.error or wanted:
+        if box.error or is_wanted(worker, key):
             return box.error
         return WorkerLostError("the run was called off; run the operation again")
 

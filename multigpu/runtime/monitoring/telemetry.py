@@ -86,7 +86,7 @@ def named(name: str) -> Callable[[Function], Function]:
 
 
 def task_name(function: Callable[..., Any]) -> str:
-    return vars(function).get("task_name") or function.__name__.strip("_")
+    return vars(function)["task_name"]
 
 
 class Recorder:
