@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import multigpu as mg
@@ -18,11 +19,11 @@ from benchmarks.harness import (
     workers_on_one_gpu,
 )
 from multigpu.backend.select import cuda_backend
-from multigpu.runtime.layout import Layout
 
 FACTORS = {"Cholesky": mg.Cholesky, "LU": mg.LU}
 PEERS = {"Cholesky": "torch.linalg.cholesky", "LU": "torch.linalg.lu_factor"}
 LARGE = {"Cholesky": 49152, "LU": 32768}
+KEPT = 16384
 
 
 def _matrix(name: str, n: int) -> matrices.Matrix:
@@ -71,19 +72,14 @@ def in_process() -> Iterator[dict]:
             free_gpu_memory()
 
 
-def _spare_panels(cluster: mg.Cluster, name: str, a: Any) -> float:
-    """The most that any worker allocated beyond its columns of the factor, in panels."""
+def _spare_memory(cluster: mg.Cluster, name: str, a: Any) -> float:
+    """Return the most that any worker allocated beyond its part of the factor, in GiB."""
     time.sleep(0.2)
     cluster.client.run(peak_bytes, True)
-    with FACTORS[name](a):
-        peaks = cluster.client.run(peak_bytes, False)
-    n = len(a)
-    layout = Layout.choose((n, n), "cuda", sorted(peaks))
-    heights = [n - start * (name == "Cholesky") for start in layout.edges]
-    shares = layout.needs(lambda j: heights[j] * layout.widths[j]).values()
-    # Which worker the dealing starts with depends on the input, so pair them by size.
-    pairs = zip(sorted(peaks.values()), sorted(shares), strict=True)
-    return max(peak / 8 - share for peak, share in pairs) / (n * layout.widths[0])
+    with FACTORS[name](a) as factor:
+        peaks, kept = cluster.client.run(peak_bytes, False), factor._held()
+    names = {device["address"]: f"worker {device['worker']}" for device in cluster.devices}
+    return max(peak - kept[names[address]] for address, peak in peaks.items()) / 2**30
 
 
 def _products() -> dict:
@@ -93,31 +89,48 @@ def _products() -> dict:
 
     def run() -> None:
         for _ in range(count):
-            backend.gemm(panel, top, trans_b="C", out=column)
+            backend.gemm(-1, panel, top, 1, column, trans_b="C")
 
     flops = 2 * count * m * width**2
     return row("cuBLAS products alone", measure(run, repeats=3), None, None, flops=flops)
 
 
+def _exact_rcond() -> float:
+    import cupy
+
+    a = _matrix("LU", KEPT).whole()
+    return 1 / float(cupy.linalg.norm(a, 1) * cupy.linalg.norm(cupy.linalg.inv(a), 1))
+
+
 def through_dask() -> Iterator[dict]:
     yield _products()
-    peers = {}
+    peers: dict[str, Any] = {"rcond": _exact_rcond()}
     for name, n in LARGE.items():
         peers[name] = PEERS[name], _theirs(name, _matrix(name, n).whole())
         free_gpu_memory()
 
-    for workers in (1, 2, 4):
-        who = "1 worker" if workers == 1 else f"{workers} workers sharing the GPU"
+    for workers, grids in ((1, [(1, 1)]), (4, [(1, 4), (2, 2)])):
         with workers_on_one_gpu(workers) as cluster:
-            for name, n in LARGE.items():
-                for tiles in (True, False):
-                    lazy = _matrix(name, n).lazy((4096, 4096) if tiles else (n, 2048))
-                    a = mg.asarray(lazy, chunks=4096 if tiles else "auto")
-                    timing = _ours(name, a, before=settle)
-                    work = f"{name}, n={n}, {who}" + ", from 4096² chunks" * tiles
-                    note = f"{_spare_panels(cluster, name, a):.1f} panels"
-                    yield row(work, timing, *peers[name], flops=_flops(name, n), note=note)
-                    del a
-                    time.sleep(0.2)
-                if workers == 1:
-                    peers[name] = "itself on 1 worker", timing
+            for grid in grids:
+                with cluster.using(workers, grid=grid) if workers > 1 else nullcontext():
+                    yield from _on_grid(cluster, grid, peers)
+
+
+def _on_grid(cluster: mg.Cluster, grid: tuple[int, int], peers: dict[str, Any]) -> Iterator[dict]:
+    """One worker's times become the peers of the grids."""
+    alone = grid == (1, 1)
+    who = "1 worker" if alone else f"4 workers sharing the GPU as {grid[0]}×{grid[1]}"
+    for name, n in LARGE.items():
+        a = _matrix(name, n).on_workers()
+        timing, note = _ours(name, a, before=settle), f"{_spare_memory(cluster, name, a):.1f} GiB"
+        yield row(f"{name}, n={n}, {who}", timing, *peers[name], flops=_flops(name, n), note=note)
+        peers[name] = ("itself on 1 worker", timing) if alone else peers[name]
+        del a
+        time.sleep(0.2)
+    matrix, b = _matrix("LU", KEPT), matrices.right_hand_side(KEPT)
+    with mg.LU(matrix.on_workers()) as factor:
+        timing = measure(lambda: factor.solve(b), matrix.backward_error, repeats=15)
+        yield row(f"solve with a kept LU, n={KEPT}, {who}", timing, None, None)
+        exact = peers["rcond"]
+        timing = measure(factor.rcond, lambda rcond: abs(rcond / exact - 1), repeats=7)
+        yield row(f"rcond, n={KEPT}, {who}", timing, None, None)

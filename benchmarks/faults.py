@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
 
+import dask
 import numpy as np
 
 import multigpu as mg
@@ -73,18 +74,26 @@ def campaign(
 
 
 def tally(cluster: mg.Cluster, kills: int, families: Sequence[str] = ()) -> dict:
+    """Run the campaign on a 2 x 2 grid. It proves nothing unless some answer was checked."""
     counts, seen = Counter[str](), set()
-    for name, outcome in campaign(cluster, kills, 0, families):
-        print(f"{name}: {outcome}", flush=True)
-        counts[outcome] += 1
-        seen.add(name)
-    cells = {"workers": len(cluster.devices), "families": len(seen), "kills": kills}
+    with cluster.using(4, grid=(2, 2)):
+        for name, outcome in campaign(cluster, kills, 0, families):
+            print(f"{name}: {outcome}", flush=True)
+            counts[outcome] += 1
+            seen.add(name)
+    if not counts[RIGHT] + counts[WRONG]:
+        raise RuntimeError(f"no answer was checked after any of the {kills} kills")
+    cells = {"grid": "2×2", "families": len(seen), "kills": kills}
     cells |= {outcome: counts[outcome] for outcome in OUTCOMES}
     return {"cells": {name: str(count) for name, count in cells.items()}}
 
 
 def on_gpu_workers() -> Iterator[dict]:
-    families = "Cholesky", "LU", "QR", "matmul", "batched expm", "tridiagonal", "null space"
+    """The workers share a GPU, and talk by NCCL."""
+    families = "Cholesky", "LU", "QR", "matmul", "LDL", "inv", "mixed precision", "large expm"
     options = {"CUDA_VISIBLE_DEVICES": "0", "stall_timeout": STALL_SECONDS}
-    with mg.start(3, backend="cuda", **options) as cluster:
-        yield tally(cluster, 10, (*families, "sparse product", "cg", "save"))
+    with (
+        dask.config.set({"multigpu.nccl": True}),
+        mg.start(4, backend="cuda", **options) as cluster,
+    ):
+        yield tally(cluster, 20, (*families, "tall QR", "cg"))

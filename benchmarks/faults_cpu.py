@@ -12,5 +12,5 @@ device = processor
 
 
 def on_cpu_workers() -> Iterator[dict]:
-    with mg.start(3, backend="cpu", stall_timeout=STALL_SECONDS) as cluster:
+    with mg.start(4, backend="cpu", stall_timeout=STALL_SECONDS) as cluster:
         yield tally(cluster, 100)

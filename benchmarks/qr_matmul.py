@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import cupy
@@ -49,8 +51,12 @@ def _peers() -> dict[str, tuple[str, Timing]]:
     }
 
 
-def _rows(who: str, peers: dict[str, tuple[str, Timing]]) -> Iterator[dict]:
-    a, tall = SQUARE.on_workers(), mg.asarray(TALL.lazy((2**19, 256)))
+def _rows(cluster: mg.Cluster, who: str, peers: dict[str, tuple[str, Timing]]) -> Iterator[dict]:
+    """Several workers take the square matrices as a 2 x 2 grid, and the tall one by rows."""
+    square = partial(cluster.using, 4, grid=(2, 2)) if len(cluster.devices) > 1 else nullcontext
+    with square():
+        a = SQUARE.on_workers()
+    tall = mg.asarray(TALL.lazy((2**19, 256)))
     jobs = {
         "QR": (
             f"QR, n={N}",
@@ -67,14 +73,15 @@ def _rows(who: str, peers: dict[str, tuple[str, Timing]]) -> Iterator[dict]:
         ),
     }
     for name, (work, run, error, flops) in jobs.items():
-        timing = measure(run, error, repeats=7 if name == "tall" else 3, before=settle)
+        with nullcontext() if name == "tall" else square():
+            timing = measure(run, error, repeats=7 if name == "tall" else 3, before=settle)
         yield row(f"{work}, {who}", timing, *peers[name], flops=flops)
         peers[name] = "itself on 1 worker", timing
 
 
 def through_dask() -> Iterator[dict]:
     peers = _peers()
-    for workers, who in ((1, "1 worker"), (2, "2 workers sharing the GPU")):
+    for workers, who in ((1, "1 worker"), (4, "4 workers sharing the GPU")):
         free_gpu_memory()
-        with workers_on_one_gpu(workers):
-            yield from _rows(who, peers)
+        with workers_on_one_gpu(workers) as cluster:
+            yield from _rows(cluster, who, peers)

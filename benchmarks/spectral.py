@@ -49,16 +49,9 @@ def through_dask() -> Iterator[dict]:
     with workers_on_one_gpu(1):
         a, general = SYMMETRIC.on_workers(), GENERAL.on_workers()
         timing = measure(
-            lambda: mg.LDL(a),
-            lambda f: SYMMETRIC.backward_error(f.solve(B)),
-            repeats=5,
-            before=settle,
-        )
-        yield row("LDL, n=16384, 1 worker", timing, *sytrf)
-        timing = measure(
             lambda: mg.LDL(a).solve(B), SYMMETRIC.backward_error, repeats=3, before=settle
         )
-        yield row("LDL, its checks and one solve, n=16384, 1 worker", timing, None, None)
+        yield row("LDL, its checks and one solve, n=16384, 1 worker", timing, *sytrf)
         yield row("eigh, n=16384, 1 worker", _slow(mg.eigh, a, _error_of_eigh, 3), *eigh)
         yield row("svd, n=8192, 1 worker", _slow(mg.svd, general, _error_of_svd, 3), *svd)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,8 @@ IN_PROCESS = ["numpy", "cupy"]
 WITHOUT_CLIENT = ["dask_numpy", "dask_cupy"]
 SEVERAL_WORKERS = ["cpu2", "cuda2", "cuda4"]
 CLUSTERS = [*SEVERAL_WORKERS, "cuda1"]
+FOUR_WORKERS = ["cpu4", "cuda4", "nccl_cuda4"]
+GRIDS = [f"{xp}_{grid}" for xp in IN_PROCESS for grid in ("1x3", "3x1", "2x2", "3x2", "4x4")]
 PLACES = IN_PROCESS + WITHOUT_CLIENT + CLUSTERS
 
 settings.register_profile(
@@ -80,7 +83,8 @@ def close_cluster():
 
 
 def enter(name):
-    if name not in CLUSTERS:
+    name = name.removeprefix("nccl_")
+    if name not in CLUSTERS + FOUR_WORKERS:
         close_cluster()
         return Place(name, None)
     _running[:] = [mg.start(int(name[-1]), backend=name[:-1])]
@@ -110,6 +114,29 @@ def cluster(request):
 @pytest.fixture(params=parameters(SEVERAL_WORKERS))
 def team(request):
     return enter(request.param).cluster
+
+
+@contextmanager
+def two_by_two(name):
+    """Four workers as a square grid. Those that share a GPU may be made to use NCCL."""
+    cluster = enter(name).cluster
+    with dask.config.set({"multigpu.nccl": "nccl" in name}), cluster.using(4, grid=(2, 2)):
+        yield cluster
+
+
+@pytest.fixture(params=parameters(FOUR_WORKERS))
+def square(request):
+    with two_by_two(request.param) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=parameters(GRIDS + FOUR_WORKERS))
+def grid(request):
+    """The shape of the grid that dense work runs on: one of threads, or of four workers."""
+    name = request.param
+    shape = (2, 2) if name in FOUR_WORKERS else (int(name[-3]), int(name[-1]))
+    with two_by_two(name) if name in FOUR_WORKERS else on_threads(shape, needs_gpu(name)):
+        yield shape
 
 
 @pytest.fixture(params=parameters(["own_cpu", "own_cuda"]))
@@ -155,7 +182,8 @@ def pytest_collection_modifyitems(items):
 
     def cluster_of(item):
         values = getattr(item, "callspec", None) and item.callspec.params.values()
-        return next((v for v in values or () if isinstance(v, str) and v in CLUSTERS), "")
+        names = (v for v in values or () if isinstance(v, str) and v in CLUSTERS + FOUR_WORKERS)
+        return next(names, "").removeprefix("nccl_")
 
     items.sort(key=cluster_of)
     if not visible_gpus():

@@ -128,7 +128,7 @@ def test_systems_of_more_than_2_to_the_31_unknowns(cupy, axis):
     assert relative_error((x if axis else x.T)[-200:], expected) < 20 * eps("f4")
 
 
-def test_spilled_shards_and_panels_come_back_whole():
+def test_a_spilled_factor_comes_back_whole():
     a, b = random((512, 512)), random(512)
     with mg.start(2, backend="cuda", device_memory_limit=200_000) as cluster:
         with mg.LU(mg.asarray(a), block=64) as f:
@@ -138,9 +138,9 @@ def test_spilled_shards_and_panels_come_back_whole():
 
 
 def test_workers_that_cannot_share_memory_go_through_the_host():
-    a, b = random((128, 128)), random(128)
+    a, b = random((512, 512)), random(512)
     with mg.start(2, backend="cuda", rmm_async=True) as cluster:
-        assert backward_error(a, mg.solve(mg.asarray(a), b, block=16), b) < 128 * eps(float)
+        assert backward_error(a, mg.solve(mg.asarray(a), b, block=128), b) < 512 * eps(float)
         received = [worker["received"] for worker in cluster.snapshot()["workers"]]
     assert all(routes["host"] and not routes["ipc"] for routes in received)
 
@@ -155,17 +155,17 @@ def test_a_transfer_that_does_not_fit_raises_rather_than_hangs():
     with mg.start(2, backend="cuda", stall_timeout=30) as cluster:
         cluster.client.run(refuse_to_receive)
         with pytest.raises(mg.OutOfMemoryError):
-            mg.LU(mg.asarray(np.eye(64)), block=16)
+            mg.LU(mg.asarray(np.eye(512)), block=128)
 
 
 def test_ucx(monkeypatch):
     pytest.importorskip("distributed_ucxx")
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    a, b = random((256, 256)), random(256)
+    a, b = random((512, 512)), random(512)
     with pytest.warns(UserWarning, match="every network interface"):
         cluster = mg.start(2, backend="cuda", protocol="ucx")
     with cluster:
-        assert backward_error(a, mg.solve(mg.asarray(a), b, block=32), b) < 256 * eps(float)
+        assert backward_error(a, mg.solve(mg.asarray(a), b, block=128), b) < 512 * eps(float)
         assert all(worker["received"]["ucx"] for worker in cluster.snapshot()["workers"])
 
 

@@ -1,23 +1,24 @@
 """Matrices larger than a worker's capacity: what is held at once, and what is refused."""
 
-import gc
+import weakref
+from collections import Counter
 
 import numpy as np
 import pytest
 import scipy.linalg
-from distributed import WorkerPlugin
 
 import multigpu as mg
+from multigpu.dense.matrix import paging
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.memory_budget import MemoryBudget
-from multigpu.runtime.data.payload import DevicePayload
-from multigpu.runtime.layout import Layout
+from tests.conftest import on_threads
 from tests.support import (
     backward_error,
     definite,
     eps,
     eventually,
     is_near,
+    is_orthonormal,
     random,
     stored_keys,
     wide,
@@ -26,31 +27,24 @@ from tests.support import (
 N, BLOCK = 48, 12
 
 
-class Largest(WorkerPlugin):
-    """The most entries of any one array that a task has left on a worker."""
+@pytest.fixture
+def peaks(monkeypatch):
+    """The most entries that each rank's slabs have held on its device, and the largest slab."""
+    fetch, live = paging.Pager.fetch, {}
+    most = Counter()
 
-    name = "largest"
+    def counted(self, slab, dtype, *, write):
+        array = fetch(self, slab, dtype, write=write)
+        slabs = live.setdefault(self, weakref.WeakSet())
+        slabs.add(slab)
+        most[self] = max(most[self], sum(s.device.size for s in slabs if s.device is not None))
+        most["slab"] = max(most["slab"], array.size)
+        return array
 
-    def setup(self, worker):
-        self.worker, self.most = worker, 0
-
-    def transition(self, key, start, finish, **kwargs):
-        value = self.worker.data.get(key) if finish == "memory" else None
-        arrays = value.arrays() if isinstance(value, DevicePayload) else [value]
-        self.most = max([self.most, *(getattr(array, "size", 0) for array in arrays)])
-
-
-def largest_piece(cluster, call):
-    gc.collect()
-    assert eventually(lambda: not any("asarray" not in key[0] for key in stored_keys(cluster)))
-    cluster.client.register_plugin(Largest())
-    try:
-        result = call()
-        most = cluster.client.run(lambda dask_worker: dask_worker.plugins["largest"].most)
-    finally:
-        cluster.client.unregister_worker_plugin("largest")
-    assert min(most.values()) > 0  # every worker took part
-    return max(most.values()), result
+    monkeypatch.setattr(paging.Pager, "fetch", counted)
+    # On the CPU the two copies of a slab would be one array, which would hide a lost write.
+    monkeypatch.setattr(paging, "to_host", lambda x: np.array(x, order="F"))
+    return most
 
 
 @pytest.mark.parametrize(
@@ -62,27 +56,35 @@ def largest_piece(cluster, call):
         (lambda a: mg.expm(a, block=BLOCK), N * BLOCK),
         (lambda a: mg.LDL(a, block=BLOCK).solve(np.ones(N)), N * BLOCK),
         (lambda a: mg.solve(a, np.ones(N), precision="mixed", block=BLOCK), N * BLOCK),
-        # A block column of [X; I], or a part of the spectrum: at most half of the matrix.
+        # A block column of [X; I], or a part of the spectrum, is at most half of the matrix.
         (lambda a: mg.eigh(a, block=BLOCK), N * N // 2),
         (lambda a: mg.lstsq(a, np.ones(N), block=BLOCK), N * N // 2),
     ],
     ids=["qr", "matmul", "inv", "expm", "ldl", "mixed", "eigh", "lstsq and svd"],
 )
-def test_the_largest_piece_that_a_worker_holds(team, call, entries):
-    a = mg.asarray(definite(N), chunks=(N, BLOCK))
-    assert largest_piece(team, lambda: call(a))[0] <= entries
+def test_the_largest_piece_that_a_rank_holds(peaks, call, entries):
+    with on_threads((1, 2)):
+        call(mg.asarray(definite(N), chunks=(N, BLOCK)))
+    assert 0 < peaks["slab"] <= entries
 
 
-def test_the_largest_piece_of_a_tall_matrix(team):
-    a = mg.asarray(random((800, 10)), chunks=(100, 10))
-    assert largest_piece(team, lambda: mg.svd(a))[0] <= 100 * 10
+def test_no_rank_holds_more_than_its_share_of_a_factor(peaks):
+    with on_threads((2, 2)):
+        mg.LU(mg.asarray(definite(N), chunks=16), block=4)
+    assert sorted(peaks.values())[1:] == [N * N // 4] * 4
+
+
+def test_a_tall_matrix_stays_in_its_rows(peaks):
+    with on_threads((4, 1)):
+        u, _, _ = mg.svd(a := mg.asarray(random((800, 10)), chunks=(100, 10)))
+    assert u.chunks == a.chunks and peaks["slab"] <= 100 * 10
 
 
 def test_a_block_spreads_a_product_with_a_vector(team):
     a, x = random((N, N)), mg.asarray(np.ones(N), chunks=-1)
-    assert is_near(
-        largest_piece(team, lambda: mg.matmul(a, x, block=BLOCK))[1], a.sum(axis=1), float
-    )
+    with mg.trace() as t:
+        assert is_near(mg.matmul(a, x, block=BLOCK), a.sum(axis=1), float)
+    assert t.to_frame().query("flops > 0").worker.nunique() == len(team.devices)
 
 
 def test_a_kept_error_keeps_no_copies(team):
@@ -93,6 +95,33 @@ def test_a_kept_error_keeps_no_copies(team):
             call(a, block=4)
         errors.append(caught)
     assert eventually(lambda: all("asarray" in key[0] for key in stored_keys(team)))
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (1, 2), (2, 2)])
+def test_a_device_holds_a_third_of_its_share(peaks, grid):
+    n, room = 72, 72 * 72 // (3 * grid[0] * grid[1])
+    matrix, b = definite(n), random((n, 9))
+    with on_threads(grid, capacity=8 * room):
+        a = mg.asarray(matrix, chunks=(n, 3))
+        for factor in (mg.Cholesky, mg.LU, mg.QR):
+            peaks.clear()
+            with factor(a, block=2) as f:
+                assert room / 2 < max(peaks.values()) <= room
+                for sides in (b, b[:, 0]):
+                    assert backward_error(matrix, f.solve(sides), sides) < n * eps(float)
+
+
+def test_whole_algorithms_page_too(peaks):
+    matrix, tall = definite(18), random((200, 3))
+    with on_threads((2, 2), capacity=8 * 60):
+        a = mg.asarray(matrix, chunks=(18, 3))
+        assert is_near(mg.matmul(a, a, block=3), matrix @ matrix, float)
+        assert is_near(mg.expm(a, block=3), scipy.linalg.expm(matrix), float)
+        assert is_near(mg.LDL(a, block=3).solve(matrix), np.eye(18), float)
+        assert is_near(mg.eigvalsh(a[:6, :6], block=2), np.linalg.eigvalsh(matrix[:6, :6]), float)
+    with on_threads((2, 1), capacity=8 * 60):
+        q, r = mg.qr(mg.asarray(tall, chunks=(50, 3)))
+        assert is_orthonormal(q) and is_near(wide(q) @ wide(r), tall, float)
 
 
 @pytest.fixture
@@ -123,16 +152,10 @@ def test_what_fits_no_device_is_spread_without_being_asked(team, monkeypatch):
     monkeypatch.setattr(Workers, "capacity", lambda self, on: 8 * 32 * 32 * 4)
     matrix = definite(32)
     a = mg.asarray(matrix, chunks=(32, 4))
-    most, (e, w) = largest_piece(team, lambda: (mg.expm(a), mg.eigvalsh(a)))
-    assert most <= 32 * 32 // 2
-    assert is_near(e, scipy.linalg.expm(matrix), float)
-    assert is_near(w, np.linalg.eigvalsh(matrix), float)
-
-
-def test_rounds_fill_half_of_the_capacity():
-    layout = Layout.cyclic((10, 10), 1, "ab")
-    assert layout.rounds(lambda j: 10, 40) == [range(4), range(4, 8), range(8, 10)]
-    assert layout.rounds(lambda j: 10, 1) == [range(j, j + 2) for j in range(0, 10, 2)]
+    for call, expected in ((mg.expm, scipy.linalg.expm), (mg.eigvalsh, np.linalg.eigvalsh)):
+        with mg.trace() as t:
+            assert is_near(call(a), expected(matrix), float)
+        assert t.to_frame().query("flops > 0").worker.nunique() == len(team.devices)
 
 
 def test_spilling_makes_room_up_to_the_host_s_memory():

@@ -42,7 +42,7 @@ def test_hermitian(place, dtype, block):
     with mg.LDL(place.put(lower_only(a), (20, 13)), block=block) as f:
         check(f, a, place.put(random((45, 2), dtype)))
         assert f.inertia == (30, 15, 0)
-        assert is_quick(f) == bool(block)
+        assert is_quick(f) == bool(block or "threads" in place.name)
     for use in (lambda: f.inertia, f.slogdet, f.inv, lambda: f.solve(a)):
         with pytest.raises(ValueError, match="closed"):
             use()
@@ -55,7 +55,7 @@ def test_complex_symmetric(place, block):
     f = mg.LDL(place.put(lower_only(a)), hermitian=False, block=block)
     check(f, a, random(45))
     assert is_near(f.inv(), np.linalg.inv(a), float)
-    assert is_quick(f) == bool(block)
+    assert is_quick(f) == bool(block or "threads" in place.name)
     with pytest.raises(ValueError, match="no inertia"):
         _ = f.inertia
 

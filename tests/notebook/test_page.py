@@ -4,9 +4,10 @@ import re
 import time
 
 from multigpu.notebook import page
+from multigpu.notebook.pictures import colour
 from multigpu.notebook.watcher import SAMPLES, Watcher
-from multigpu.runtime.layout import Layout
-from multigpu.runtime.monitoring.activity import Drawing, Operation
+from multigpu.runtime.monitoring.activity import Operation
+from multigpu.runtime.monitoring.telemetry import Drawing
 from tests.notebook.fakes import metrics
 
 
@@ -49,9 +50,9 @@ def test_many_workers_get_tiles_by_host():
 def test_text_stays_text():
     nasty = '<img src=x onerror="1">'
     failed = Operation(nasty, state="failed", error=nasty, ended=time.monotonic())
-    failed.drawing = Drawing("plan", Layout.cyclic((4, 4), 2, [nasty]), False)
+    jobs = {failed.id: {"flops": 0, "drawing": Drawing((4, 4), (0, 2, 4), 4, [[nasty]], False, 1)}}
     for count in (1, 20):
-        own = metrics(count, host=nasty, device=nasty, device_id=nasty)
+        own = metrics(count, host=nasty, device=nasty, device_id=nasty, jobs=jobs)
         for i, worker in enumerate(own.values()):
             worker["worker"] = f"{nasty}{i}"
         watcher = watched(own, {}, own, operations=[failed])
@@ -62,17 +63,27 @@ def test_text_stays_text():
 
 def test_progress_is_weighted_by_flops_and_never_goes_back():
     running = Operation("lu", planned=1000, started=time.monotonic() - 10)
-    running.drawing = Drawing("plan", Layout.cyclic((80, 80), 10, list(metrics(2))), False)
-    jobs = {running.id: {"flops": 125, "plan": "plan", "panels": 3}}
+    drawing = Drawing((80, 80), range(0, 81, 10), 80, [list(metrics(2))], False, 3)
+    jobs = {running.id: {"flops": 125, "drawing": drawing}}
     watcher = watched(metrics(2, 0, jobs=jobs), metrics(2, 1), operations=[running])
     body = page.body(watcher)
     assert "lu 25% 30 s left 25 FLOP/s lu, 80 × 80 3 of 8 panels" in text(body)
     assert len(set(re.findall(r'<rect[^>]*fill="([^"]*)"', body))) == 2
 
 
+def test_the_map_shows_a_grid_s_tiles():
+    running, workers = Operation("cholesky", planned=1), list(metrics(4))
+    drawing = Drawing((30, 30), (0, 10, 20, 30), 10, [workers[::2], workers[1::2]], True, 1)
+    jobs = {running.id: {"flops": 0, "drawing": drawing}}
+    body = page.body(watched(metrics(4, jobs=jobs), operations=[running]))
+    tiles = re.findall(r'<rect[^>]*fill="([^"]*)" opacity="([^"]*)"', body)
+    assert [fill for fill, _ in tiles] == [colour(rank) for rank in (0, 1, 0, 3, 2, 0)]
+    assert [opacity for _, opacity in tiles] == ["1", "1", "1", "0.6", "0.6", "0.3"]
+
+
 def test_lazy_work_shows_while_it_advances():
     def at(seconds, flops):
-        job = {"flops": flops, "plan": "", "panels": 0, "lazy": "expm", "total": 100}
+        job = {"flops": flops, "lazy": "expm", "total": 100}
         return metrics(1, seconds, jobs={"expm 100": job})
 
     assert not watched(at(0, 100), at(1, 100)).operations

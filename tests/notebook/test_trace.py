@@ -34,6 +34,16 @@ def test_a_trace_holds_its_block_and_nothing_else(place):
     assert set(panels.stream) == {"panel" if place.on_gpu else "main"}
 
 
+def test_broadcasts_show_their_bytes(square):
+    with mg.trace() as t:
+        mg.Cholesky(mg.asarray(definite(64), chunks=(64, 16)), block=16)
+    frame = t.to_frame()
+    # Each of the 6 tiles under the diagonal goes once along its row, and once down a column.
+    assert frame[frame.task == "broadcast"].bytes.sum() == 6 * 2 * 16 * 16 * 8
+    assert set(frame.task) >= {"load", "panel", "broadcast", "update", "keep"}
+    assert frame.flops.sum() == pytest.approx(64**3 / 3)
+
+
 def test_single_calls_and_nested_traces(here):
     with mg.trace() as outer:
         mg.expm(here.put(random((5, 3, 3))))

@@ -6,7 +6,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import dask
 import pytest
 
 import multigpu as mg
@@ -15,14 +14,16 @@ from benchmarks.fault_jobs import jobs, on_host
 from tests.support import eventually, solves, stored_keys
 
 
-def test_a_short_campaign_of_kills(backend):
-    with (
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "1 ms"}),  # they still restart
-        mg.start(2, backend=backend, stall_timeout=faults.STALL_SECONDS) as cluster,
-    ):
-        outcomes = dict(faults.campaign(cluster, 4, 0, ["LDL", "tridiagonal", "gmres", "save"]))
-        assert set(outcomes.values()) <= {faults.RIGHT, faults.LOST_AFTERWARDS}, outcomes
-        assert eventually(lambda: not stored_keys(cluster))
+def test_a_short_campaign_of_kills(square):
+    cells = faults.tally(square, 4, ["LDL", "tridiagonal", "gmres", "save"])["cells"]
+    assert int(cells[faults.RIGHT]) + int(cells[faults.LOST_AFTERWARDS]) == 4, cells
+    assert eventually(lambda: not stored_keys(square))
+
+
+def test_a_campaign_that_checks_no_answer_fails(square, monkeypatch):
+    monkeypatch.setattr(faults, "campaign", lambda *args: [("LU", faults.LOST_AFTERWARDS)])
+    with pytest.raises(RuntimeError, match="no answer was checked"):
+        faults.tally(square, 1)
 
 
 def test_a_worker_that_joins_in_the_middle(backend, tmp_path):

@@ -6,15 +6,19 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import WorkerPlugin
 
 import multigpu as mg
-from multigpu.dense.columns import Column
+from multigpu.dense.matrix.paging import Slab
+from multigpu.runtime.execution.retry import run_operation
+from tests.runtime.saboteur import sabotage
 from tests.support import (
     backward_error,
     definite,
@@ -27,25 +31,10 @@ from tests.support import (
 )
 
 
-class Saboteur(WorkerPlugin):
-    """Sends worker 1 a signal of its own as it starts its first panel; once, thanks to `flag`."""
-
-    def __init__(self, signal, flag):
-        self.signal, self.flag = signal, flag
-
-    def setup(self, worker):
-        self.victim = worker.name == 1
-
-    def transition(self, key, start, finish, **kwargs):
-        if self.victim and finish == "executing" and "panel" in key[0] and not self.flag.exists():
-            self.flag.write_text(str(os.getpid()))
-            os.kill(os.getpid(), self.signal)
-
-
 def test_work_is_redone_when_a_worker_dies(two, tmp_path):
     a = da.random.default_rng(0).standard_normal((96, 96), chunks=24)
     placed, b = mg.asarray(a, chunks=(96, 16)), random(96)
-    two.client.register_plugin(Saboteur(signal.SIGKILL, tmp_path / "done"))
+    sabotage(two, tmp_path / "done", signal=signal.SIGKILL)
     x = mg.solve(placed, b, block=16)
     assert (tmp_path / "done").exists()
     assert backward_error(a, x, b) < 96 * eps(float)
@@ -56,7 +45,7 @@ def test_work_is_redone_when_a_worker_dies(two, tmp_path):
 def test_an_operation_of_many_steps_starts_again_from_its_input(two, tmp_path):
     g = da.random.default_rng(0).standard_normal((24, 24), chunks=12)
     placed = mg.asarray(g + g.T, chunks=(24, 12))
-    two.client.register_plugin(Saboteur(signal.SIGKILL, tmp_path / "done"))
+    sabotage(two, tmp_path / "done", signal=signal.SIGKILL)
     w = mg.to_numpy(mg.eigvalsh(placed, block=12))
     assert (tmp_path / "done").exists()
     assert np.allclose(w, np.linalg.eigvalsh(mg.to_numpy(g + g.T)), rtol=0, atol=1e-12)
@@ -93,19 +82,6 @@ def test_a_result_that_is_lost_after_its_input_has_failed_fails_too(no_cluster):
         assert isinstance(result.exception(), mg.WorkerLostError)
 
 
-def test_a_frozen_worker_raises_rather_than_hangs(two, tmp_path):
-    a = mg.asarray(definite(64))
-    two.client.register_plugin(Saboteur(signal.SIGSTOP, tmp_path / "pid"))
-    try:
-        impatient = mg.connect(two.client, stall_timeout=3)
-        with impatient, pytest.raises(mg.WorkerLostError, match="no progress for 3 s"):
-            mg.Cholesky(a, block=8)
-    finally:
-        os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
-    with mg.connect(two.client):
-        assert solves()
-
-
 def test_a_slow_input_is_not_a_stall(no_cluster):
     def slowly(x):
         time.sleep(5)
@@ -131,31 +107,106 @@ def test_running_out_of_memory_in_a_task(cluster):
     assert solves()
 
 
-@pytest.fixture
-def leaves_nothing(cluster):
-    """Checks that the test's memory comes back by itself, with the cycle collectors off."""
+@contextmanager
+def watching_memory(cluster):
+    """Yields a check that the memory comes back by itself, with the cycle collectors off."""
     gc.collect()
     assert eventually(lambda: not stored_keys(cluster))
     time.sleep(0.2)
     cluster.client.run(gc.collect)
     before = used_memory(cluster)
 
-    def columns():
-        return sum(type(value) is Column for value in gc.get_objects())
+    def slabs():
+        return sum(type(value) is Slab for value in gc.get_objects())
 
     def left():
         # A process's resident size says little, so on the CPU only count objects.
         leaked = used_memory(cluster) - before if cluster.backend == "cuda" else 0
-        return stored_keys(cluster), sum(cluster.client.run(columns).values()), leaked
+        return stored_keys(cluster), sum(cluster.client.run(slabs).values()), max(leaked, 0)
 
     def check():
         assert eventually(lambda: not any(left()), 8), left()
 
     gc.disable()
     cluster.client.run(gc.disable)
-    yield check
-    gc.enable()
-    cluster.client.run(gc.enable)
+    try:
+        yield check
+    finally:
+        gc.enable()
+        cluster.client.run(gc.enable)
+
+
+@pytest.fixture
+def leaves_nothing(cluster):
+    with watching_memory(cluster) as check:
+        yield check
+
+
+def lazy_matrix():
+    return da.random.default_rng(0).standard_normal((96, 96), chunks=24)
+
+
+def test_a_rank_that_raises_in_a_collective_stops_the_others(square, tmp_path):
+    with watching_memory(square) as check:
+        sabotage(square, tmp_path / "pid", error=KeyError("on one rank"), seconds=0.2)
+        with pytest.raises(KeyError, match="on one rank"):
+            mg.LU(lazy_matrix(), block=8)
+        check()
+    assert solves()
+
+
+def test_cancel_stops_ranks_that_wait_in_a_collective(square, tmp_path):
+    def cancel():
+        assert eventually((tmp_path / "pid").exists)
+        square._workers.activity.cancel()
+
+    with watching_memory(square) as check, ThreadPoolExecutor(1) as pool:
+        sabotage(square, tmp_path / "pid", seconds=1)
+        cancelled = pool.submit(cancel)
+        with pytest.raises(mg.CancelledError):
+            mg.LU(lazy_matrix(), block=8)
+        cancelled.result()
+        check()
+    assert solves()
+
+
+def test_a_rank_that_freezes_in_a_collective_stops_the_others(square, tmp_path, monkeypatch):
+    assert solves()  # NCCL's first connection takes longer than the patience below.
+    with watching_memory(square) as check:
+        sabotage(square, tmp_path / "pid", signal=signal.SIGSTOP)
+        monkeypatch.setattr(square._workers.watchdog, "patience", 3)
+        try:
+            with pytest.raises(mg.WorkerLostError, match="no progress for 3 s"):
+                mg.LU(lazy_matrix(), block=8)
+        finally:
+            monkeypatch.undo()
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
+        check()
+    assert solves()
+
+
+def test_a_rank_that_dies_in_a_collective_is_replaced(square, tmp_path):
+    a, b = lazy_matrix(), random(96)
+    with watching_memory(square) as check:
+        sabotage(square, tmp_path / "pid", signal=signal.SIGKILL)
+        x = mg.to_numpy(mg.solve(a, b, block=8))
+        assert (tmp_path / "pid").exists()
+        assert backward_error(a, x, b) < 96 * eps(float)
+        check()
+
+
+def test_steps_within_steps_are_tried_three_times_in_all(cluster):
+    team, attempts = cluster._workers, []
+
+    def lose():
+        attempts.append(None)
+        team.losses += 1
+        raise mg.WorkerLostError("lost")
+
+    inner = partial(run_operation, team, "inner", 0, lose)
+    with pytest.raises(mg.WorkerLostError):
+        run_operation(team, "outer", 0, partial(run_operation, team, "middle", 0, inner))
+    assert len(attempts) == 3
 
 
 def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster, leaves_nothing):

@@ -1,44 +1,21 @@
-"""Who holds what, and what passes through the client."""
+"""Which workers and which grid an operation gets, and what passes through the client."""
 
-import gc
+import pickle
 
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, WorkerPlugin
+from distributed import Client
 
 import multigpu as mg
-from multigpu.runtime.data.payload import DevicePayload
-from multigpu.runtime.layout import Layout
-from tests.support import backward_error, definite, eps, eventually, stored_keys
-
-
-class Census(WorkerPlugin):
-    """The most bytes of input chunks, and of factor columns, that a worker ever stored at once."""
-
-    name = "census"
-
-    def setup(self, worker):
-        self.worker, self.most = worker, {"input": 0, "factor": 0}
-
-    def transition(self, key, start, finish, **kwargs):
-        held = {"input": {}, "factor": {}}
-        for name in list(self.worker.state.tasks):
-            value = self.worker.data.get(name)
-            if isinstance(value, DevicePayload) and "cut" not in name[0]:
-                held["factor"].update({id(array): array.nbytes for array in value.arrays()})
-            elif hasattr(value, "nbytes"):
-                held["input"][name] = value.nbytes
-        self.most = {kind: max(self.most[kind], sum(held[kind].values())) for kind in held}
+from multigpu.runtime.execution.placement import Demand, Device, Resources, place
+from tests.support import backward_error, definite, eps
 
 
 @pytest.mark.parametrize("chunks", [(32, 512), (128, 128), (512, 16)])
-def test_no_worker_holds_the_whole_matrix_or_factor(team, monkeypatch, chunks):
-    gc.collect()
-    assert eventually(lambda: not stored_keys(team))
-    matrix, workers = definite(512), len(team.devices)
+def test_the_matrix_never_passes_through_the_client(team, monkeypatch, chunks):
+    matrix = definite(512)
     a, b = mg.asarray(matrix, chunks=chunks), da.ones(512, chunks=128)
-    team.client.register_plugin(Census())
     gathered, gather = [], Client.gather
 
     def spy(self, futures, *args, **kwargs):
@@ -49,30 +26,72 @@ def test_no_worker_holds_the_whole_matrix_or_factor(team, monkeypatch, chunks):
         patch.setattr(Client, "gather", spy)
         patch.delattr(Client, "scatter")
         x = mg.solve(a, b, block=16)
-    most = team.client.run(lambda dask_worker: dask_worker.plugins["census"].most).values()
-    team.client.unregister_worker_plugin("census")
-
-    share, panel = a.nbytes / workers, 512 * 16 * 8
-    assert all(share <= held["input"] <= share + 4 * b.nbytes for held in most)
-    assert all(share <= held["factor"] <= share + 4 * panel for held in most)
-    assert [future.result() for future in gathered] == [None]  # no suspicion of ill conditioning
+    assert 0 < len(pickle.dumps([future.result() for future in gathered])) < 200
     assert backward_error(matrix, x, np.ones(512)) < 512 * eps(float)
 
 
-def test_columns_are_dealt_in_turn():
-    layout = Layout.cyclic((5, 9), 2, "abc")
-    assert layout.edges == (0, 2, 4, 5, 7, 9)
-    assert layout.panels == 3
-    assert [layout.owner(j) for j in range(layout.count)] == list("abcab")
-    assert layout.shares(range(layout.count))["b"] == [1, 4]
+def test_each_worker_keeps_its_share_of_a_factor(team):
+    count = len(team.devices)
+    with mg.LU(mg.asarray(definite(64), chunks=(64, 8)), block=8) as f:
+        assert list(f._held().values()) == [64 * 64 * 8 // count] * count
 
 
-def test_a_small_matrix_is_not_worth_spreading_unless_asked():
-    assert Layout.choose((100, 100), "cuda", "abcd").workers == ("a",)
-    assert Layout.choose((100, 100), "cuda", "abcd", block=10).workers == tuple("abcd")
-    assert Layout.choose((50_000, 50_000), "cuda", "abcd").workers == tuple("abcd")
+def gpus(count, per_host=8, *, nvlink=True, workers_each=1, capacity=70e9):
+    devices = {
+        f"{i}.{k}": Device(f"host {i // per_host}", f"gpu {i}", nvlink)
+        for k in range(workers_each)
+        for i in range(count)
+    }
+    return Resources("cuda", devices, int(capacity))
 
 
-def test_a_lone_gpu_takes_the_last_columns_at_once():
-    assert Layout.choose((14_000, 14_000), "cuda", "a").widths == (2048, 2048, 9904)
-    assert Layout.choose((5000, 7500), "cuda", "a").widths == (5000, 2048, 452)
+def grid_for(resources, n, block=None):
+    return place(resources, Demand((n, n), 8 * n * n), block).grid
+
+
+def test_the_grid_follows_the_hosts_and_links():
+    assert grid_for(gpus(8), 131072) == (1, 8)
+    assert grid_for(gpus(8, nvlink=False), 131072) == (2, 4)
+    assert grid_for(gpus(64), 500_000) == (8, 8)
+
+
+def test_a_grid_column_lies_within_one_host():
+    resources = gpus(16, per_host=4)
+    shuffled = resources._replace(devices=dict(sorted(resources.devices.items())))
+    placement = place(shuffled, Demand((300_000, 300_000)), None)
+    hosts = np.reshape([resources.devices[w].host for w in placement.workers], (4, 4))
+    assert placement.grid == (4, 4) and (hosts == hosts[:, :1]).all()
+
+
+def test_fewer_workers_are_used_where_more_would_be_slower():
+    assert grid_for(gpus(8), 4096) == (1, 1)
+    assert grid_for(gpus(16), 49152) == (1, 8)
+    assert grid_for(gpus(1, workers_each=4), 49152) == (1, 1)
+    assert grid_for(gpus(2, workers_each=2), 49152) == (1, 2)
+
+
+def test_memory_or_a_block_takes_more_workers():
+    assert grid_for(gpus(1, workers_each=4, capacity=10e9), 49152) == (1, 4)
+    assert grid_for(gpus(4), 100, block=10) == (1, 4)
+
+
+def test_a_lone_worker_is_the_one_that_has_the_matrix():
+    assert place(gpus(4), Demand((100, 100)), None, ["2.0"]).workers == ("2.0",)
+
+
+@pytest.mark.parametrize("grid", [(2, 2), (0, 2), (2,), "12", (1.0, 2)])
+def test_a_grid_must_fit_its_workers(team, grid):
+    with pytest.raises(ValueError, match="grid"), team.using(2, grid=grid):
+        pass
+
+
+def test_a_factor_keeps_its_grid_after_the_block(team):
+    a = definite(9)
+    with team.using(2, grid=(2, 1)):
+        f = mg.Cholesky(mg.asarray(a))
+    assert (f.grid, mg.Cholesky(mg.asarray(a)).grid, mg.Cholesky(a).grid) == (
+        (2, 1),
+        (1, 1),
+        (1, 1),
+    )
+    assert backward_error(a, f.solve(a), a) < 9 * eps(float)
