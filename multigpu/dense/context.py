@@ -112,9 +112,12 @@ class Context(NamedTuple):
             outcomes = plan.loop(run.run, args, None)
 
             handles = [plan.call(run.report, outcomes[0], on=workers[0], work=None)]
+            work = None if placement.whole else NO_WORK
             for worker, outcome in zip(workers, outcomes, strict=True):
-                work = NO_WORK if keep and not placement.whole else None
-                handles.append(plan.call(run.keep, outcome, on=worker, work=work))
+                # Either way each rank is waited for, so that its error is seen at once.
+                handles.append(
+                    plan.call(run.keep, outcome, on=worker, work=work) if keep else outcome
+                )
             layouts = []
             for i, (each, (distribution, _)) in enumerate(zip(results, targets, strict=True)):
                 layout = (distribution.rows.sizes, distribution.columns.sizes)[: len(each.shape)]

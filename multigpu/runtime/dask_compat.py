@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from distributed import Client, Scheduler, Worker
+from distributed import Client, Scheduler, SchedulerPlugin, Worker
 from distributed.comm import connect
 from distributed.core import Status
 from distributed.deploy import Cluster
@@ -389,3 +389,25 @@ def fail_because_of(scheduler: Scheduler, key: object, culprit: object) -> None:
     """Fail a waiting task with the error of a task that has failed already."""
     scheduler.tasks[key].exception_blame = scheduler.tasks[culprit]
     scheduler.transitions({key: "erred"}, f"multigpu-input-failed-{time.time()}")
+
+
+_PROMPT_SECONDS = 5e-4
+
+
+class PromptMessages(SchedulerPlugin):
+    """Dask holds messages back for 2 to 10 ms to batch them, which a short call pays many times."""
+
+    name = "multigpu-prompt-messages"
+
+    def start(self, scheduler: Scheduler) -> None:
+        for stream in (*scheduler.stream_comms.values(), *scheduler.client_comms.values()):
+            stream.interval = _PROMPT_SECONDS
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self.start(scheduler)
+
+
+def send_promptly(client: Client) -> None:
+    """Shorten the waits between a client, its scheduler and the workers."""
+    client.scheduler_comm.interval = _PROMPT_SECONDS
+    client.register_plugin(PromptMessages())

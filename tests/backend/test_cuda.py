@@ -155,7 +155,7 @@ def test_a_transfer_that_does_not_fit_raises_rather_than_hangs():
     with mg.start(2, backend="cuda", stall_timeout=30) as cluster:
         cluster.client.run(refuse_to_receive)
         with pytest.raises(mg.OutOfMemoryError):
-            mg.LU(mg.asarray(np.eye(512)), block=128)
+            mg.asarray(mg.asarray(np.eye(64), chunks=(16, 64)), chunks=(64, 16))
 
 
 def test_ucx(monkeypatch):

@@ -11,9 +11,10 @@ import multigpu as mg
 from multigpu.backend.select import cuda_backend
 from multigpu.runtime.cluster import links
 from multigpu.runtime.cluster.cluster import workers_for
-from multigpu.runtime.comm.messages import _Loan
 from multigpu.runtime.data import payload
+from multigpu.runtime.data.regions import Pieces
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
+from multigpu.runtime.monitoring.telemetry import named
 from tests.backend.imitations import load
 
 
@@ -172,19 +173,20 @@ def test_after_a_late_failure_data_goes_through_the_host(node, monkeypatch):
         with monkeypatch.context() as patch:  # The private copy of `Ticket` cannot be pickled.
             patch.setattr(sender.ipc, "issue", lambda x: SimpleNamespace(**issue(x)._asdict()))
             context = {"recipient": {"address": receiver.address}}
-            sent = serialize(_Loan(on_device(5)), ["dask"], "raise", context)
+            sent = serialize(Pieces([((), on_device(5))]), ["dask"], "raise", context)
         node.become(receiver)
         return deserialize(*sent)
 
-    assert transfer().array.tolist() == [0, 1, 2, 3, 4]
+    assert transfer().items[0][1].tolist() == [0, 1, 2, 3, 4]
     receiver.runtime.ipcOpenMemHandle.side_effect = CudaError("the mapping failed")
     assert isinstance(transfer().error, payload.IpcError)
     with pytest.warns(UserWarning, match=f"IPC from worker {sender.address} has failed"):
         assert node.link() == [[], [0, 2], [0]]
-    assert transfer().array.tolist() == [0, 1, 2, 3, 4]
+    assert transfer().items[0][1].tolist() == [0, 1, 2, 3, 4]
 
 
 def broadcast_on(cluster, before):
+    @named("broadcast")
     def rank(backend, comm, attempt):
         before(attempt, comm.rank)
         return float(comm.broadcast(backend.xp.full(2**17, 1.0 + comm.rank), 0).sum())

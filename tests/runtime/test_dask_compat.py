@@ -347,3 +347,11 @@ def test_a_spilled_payload_is_seen_with_host_arrays(spilling, monkeypatch):
     assert not spilling.data.device
     found = compat.peek(spilling, "tile").array
     assert type(found) is np.ndarray and np.array_equal(found, np.arange(3000))
+
+
+def test_messages_of_our_own_cluster_are_sent_promptly(team):
+    def intervals(scheduler):
+        return [stream.interval for stream in scheduler.stream_comms.values()]
+
+    assert set(on_scheduler(team, intervals)) == {team.client.scheduler_comm.interval} == {5e-4}
+    assert "self.interval" in inspect.getsource(type(team.client.scheduler_comm)._background_send)

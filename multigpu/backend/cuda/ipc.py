@@ -69,10 +69,10 @@ class Ipc:
         origin = self.identity, self._bus, self._shareable is Shareable.ALWAYS
         return Ticket(*origin, handle, int(size), array.data.ptr - int(base), *layout)
 
-    def redeem(self, ticket: Ticket) -> Array:
+    def redeem(self, ticket: Ticket, out: Array = None) -> Array:
         """Return a private copy of a ticket's array, which is complete on return."""
         try:
-            return self._copy(ticket)
+            return self._copy(ticket, out)
         except cupy.cuda.runtime.CUDARuntimeError:
             self.failed_issuers.add(ticket.issuer)
             raise
@@ -89,12 +89,16 @@ class Ipc:
             if not ticket.lasting:
                 cupy.cuda.runtime.ipcCloseMemHandle(self._opened.pop(key))
 
-    def _copy(self, ticket: Ticket) -> Array:
+    def _copy(self, ticket: Ticket, out: Array = None) -> Array:
         with self._lock, self._opening(ticket) as address:
             device = cupy.cuda.runtime.getDevice()
             block = cupy.cuda.UnownedMemory(address, ticket.block_bytes, self, device)
             pointer = cupy.cuda.MemoryPointer(block, ticket.offset)
             theirs = cupy.ndarray(ticket.shape, ticket.dtype, pointer, ticket.strides)
+            if out is not None:
+                out[...] = theirs
+                cupy.cuda.get_current_stream().synchronize()
+                return out
 
             as_matrix = theirs.ndim == 2 and theirs.dtype.char in "fdFD"
             if as_matrix and not theirs.flags.c_contiguous:

@@ -7,7 +7,7 @@ import numpy as np
 from multigpu.backend.protocol import Array
 from multigpu.dense.matrix.distributed import DistributedMatrix
 
-_BUFFER_BYTES = 2**28
+_BUFFER_BYTES = 2**29
 
 
 class RowMoves:
@@ -15,16 +15,21 @@ class RowMoves:
 
     def __init__(self, a: DistributedMatrix, order: Array, start: int = 0) -> None:
         moved = np.flatnonzero(order != np.arange(len(order)))
-        senders, sources = a.rows.locate(start + order[moved])
-        receivers, targets = a.rows.locate(start + moved)
         self._backend, self._column = a.backend, a.communicator.column
         self._widest = max(1, _BUFFER_BYTES // (a.dtype.itemsize * max(1, len(moved))))
+        if self._column.size == 1:
+            self._leaving, self._arriving = a.backend.asarray(
+                start + np.stack([order[moved], moved])
+            )
+            return
+        senders, sources = a.rows.locate(start + order[moved])
+        receivers, targets = a.rows.locate(start + moved)
         self._leaving, self._to = self._grouped(sources, receivers, senders == a.p)
         self._arriving, self._from = self._grouped(targets, senders, receivers == a.p)
 
     def _grouped(self, rows: Array, peers: Array, own: Array) -> tuple[Array, list[slice]]:
         """Return this rank's rows on the device, sorted by peer, and each peer's share of them."""
-        rows, peers = rows[own], peers[own]
+        rows, peers = rows[own], peers[own].astype(np.uint16)  # These sort in linear time.
         ends = np.bincount(peers, minlength=self._column.size).cumsum().tolist()
         shares = [slice(start, stop) for start, stop in zip([0, *ends], ends, strict=False)]
         return self._backend.asarray(rows[np.argsort(peers, kind="stable")]), shares

@@ -30,14 +30,21 @@ def estimate_rcond(
             raise OverflowError
         return y.astype(np.result_type(dtype, np.float64))
 
-    forward, backward = partial(inverse, "N"), partial(inverse, "C")
-    alternating = np.linspace(1, 2, n) * (-1) ** np.arange(n)
+    alternating, others = np.linspace(1, 2, n) * (-1) ** np.arange(n), list[float]()
+
+    def forward(x: Array) -> Array:
+        if others:
+            return inverse("N", x)
+        y = inverse("N", np.column_stack([x, alternating]))  # It rides along with the first solve.
+        others.append(np.abs(y[:, 1]).sum() / np.abs(alternating).sum())
+        return y[:, 0]
+
     try:
-        estimate = onenormest(LinearOperator((n, n), forward, backward, dtype=dtype), t=1)
-        other = np.abs(forward(alternating)).sum() / np.abs(alternating).sum()
+        operator = LinearOperator((n, n), forward, partial(inverse, "C"), dtype=dtype)
+        estimate = onenormest(operator, t=1)
     except OverflowError:
         return 0
-    return float(scale / norm / max(estimate, other))
+    return float(scale / norm / max(estimate, *others))
 
 
 def rank_noise(shape: tuple[int, int], dtype: DType) -> float:

@@ -101,6 +101,7 @@ def start(
     try:
         owned.append(Client(local))
         team = Workers(owned[-1], plugin, stall_timeout)
+        dask_compat.send_promptly(team.client)
         team.roster()
     except BaseException:
         for thing in reversed(owned):

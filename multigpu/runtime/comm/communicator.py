@@ -20,6 +20,9 @@ GridShape = tuple[int, int]
 class Transport(Protocol):
     """Carries flat arrays among `members`. Roots and peers are positions in that tuple."""
 
+    queues: bool
+    """Whether a call on device arrays returns at once, so that it overlaps other work."""
+
     def connect(self, groups: Sequence[Members]) -> None:
         """Prepare collectives within these groups. Every rank of the run calls this together."""
 
@@ -52,6 +55,7 @@ class Communicator:
     ) -> None:
         self.rank, self.size, self.grid = rank, len(members), grid or (1, len(members))
         self.progress = progress or Progress()
+        self.queues = transport is None or transport.queues
         self._transport, self._members = transport, members
 
     def on_grid(self, grid: GridShape) -> Communicator:

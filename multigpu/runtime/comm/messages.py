@@ -26,6 +26,7 @@ LENT_BYTES = 2**18
 
 @dataclass
 class _Loan(DevicePayload):
+    lent = True
     array: Array
 
     def arrays(self) -> Iterable[Array]:
@@ -33,6 +34,8 @@ class _Loan(DevicePayload):
 
 
 class MessageTransport:
+    queues = False
+
     def __init__(
         self, backend: Backend, rank: int, box: Mailbox, post: Post, progress: Progress
     ) -> None:
@@ -109,7 +112,7 @@ class MessageTransport:
         if isinstance(message, Undelivered):
             raise message.error
         if isinstance(message, _Loan):
-            overwrite(out, message.array)
+            payload.copy_lent(message.array, out=out)
             self._backend.record().wait()
             self._post(peer, "receipt", b"")
         else:

@@ -44,6 +44,8 @@ def _abort(connections: Iterable[Connection]) -> None:
 class NcclTransport:
     """The handshakes by which the ranks connect go by `messages`."""
 
+    queues = True
+
     def __init__(
         self,
         backend: Backend,

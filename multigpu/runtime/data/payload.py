@@ -18,7 +18,7 @@ from dask.sizeof import sizeof
 from distributed.protocol import dask_deserialize, dask_serialize
 
 from multigpu.backend.protocol import Array, is_column_major
-from multigpu.backend.select import cuda_backend, gpu_of, to_host
+from multigpu.backend.select import cuda_backend, gpu_of, overwrite, to_host
 from multigpu.errors import WorkerLostError
 from multigpu.runtime import dask_compat
 
@@ -37,6 +37,9 @@ class IpcError(WorkerLostError):
 
 
 class DevicePayload:
+    lent = False
+    """Whether its sender waits, so that the receiver may `copy_lent` its arrays when it likes."""
+
     def arrays(self) -> Iterable[Array]:
         raise NotImplementedError
 
@@ -109,7 +112,7 @@ def _serialize(payload: DevicePayload, context: Header | None = None) -> tuple[H
     frames = _dumps(payload, on_device)
     ipc = cuda_backend().ipc if recipient in ipc_readers else None
     stand_ins = [(ipc and ipc.issue(array)) or to_host(array) for array in on_device]
-    header = {"split": len(frames), "sent": bool(recipient), dask_compat.UPLOAD: True}
+    header = {"split": len(frames), "sent": bool(recipient), dask_compat.UPLOAD: not payload.lent}
     header["by_ipc"] = not all(isinstance(x, np.ndarray) for x in stand_ins)
     return header, frames + _dumps(stand_ins, [])
 
@@ -129,6 +132,21 @@ def _deserialize(header: Header, frames: Frames) -> DevicePayload:
     if header["sent"]:
         received["host"] += sum(memoryview(frame).nbytes for frame in ours[1:] + theirs[1:])
     return _loads(ours, on_device)
+
+
+def copy_lent(array: Any, *, out: Array) -> None:
+    """Copy an array of a lent payload, which may have come as a ticket, straight to its place."""
+    if not isinstance(array, tuple):
+        overwrite(out, array)
+        received["host"] += out.nbytes * isinstance(array, np.ndarray)
+        return
+    ipc = cuda_backend().ipc
+    assert ipc, "Only a worker that has read the sender's probe is sent tickets."
+    try:
+        ipc.redeem(array, out)  # type: ignore[arg-type]
+    except RuntimeError as error:
+        raise IpcError(f"data from another worker did not arrive: {error!r}") from None
+    received["ipc"] += out.nbytes
 
 
 def _to_device(stand_in: Any) -> Array:

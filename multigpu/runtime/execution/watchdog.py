@@ -101,8 +101,10 @@ class Watchdog:
 
         async def some_of_them() -> None:
             with self._client.as_current():
-                if waiting := pending():
+                while waiting := pending():
                     await distributed.wait(waiting, return_when=until)
+                    if any(future.status not in ("pending", "finished") for future in waiting):
+                        return
 
         while pending():
             self.call(some_of_them)
