@@ -1,0 +1,97 @@
+"""A factorization on a machine that is not at hand, and how one of its ranks is run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.projection.links import FAST, GPUS_PER_HOST, HOSTS, NVLINK, Links
+from multigpu.backend.protocol import Array
+from multigpu.dense import run
+from multigpu.dense.factorizations import cholesky, lu
+from multigpu.dense.factorizations.factor import keeping
+from multigpu.dense.matrix.chunks import Operand
+from multigpu.dense.matrix.distribution import Tiling, whole_columns
+from multigpu.runtime.comm.communicator import Communicator, GridShape, Transport
+from multigpu.runtime.execution.placement import Demand, Device, Placement, Resources, place
+from multigpu.runtime.monitoring.progress import Progress
+from multigpu.runtime.monitoring.telemetry import Recorder
+
+METHODS = {"Cholesky": cholesky, "LU": lu}
+N = 131072
+DTYPE = np.dtype(np.float64)
+_CAPACITY = 72 * 10**9
+
+
+class Case(NamedTuple):
+    """Without `links` the workers share one GPU. The library chooses what is not given."""
+
+    method: str
+    n: int
+    workers: int
+    links: Links | None = FAST
+    grid: GridShape | None = None
+    block: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.n**2 * DTYPE.itemsize
+
+    def placement(self) -> Placement:
+        cost = METHODS[self.method].cost_of((self.n, self.n))
+        return self._place(Demand(cost.shape, max(cost.matrices, 1) * self.nbytes, cost.style))
+
+    def tiling(self) -> Tiling:
+        """Return the block columns that `mg.asarray` gives, on the ranks of the factorization."""
+        shape = self.n, self.n
+        tiling = whole_columns(self._place(Demand(shape, 2 * self.nbytes)), shape).tiling()
+        return tiling._replace(owners=tiling.owners % len(self.placement().workers))
+
+    def _place(self, demand: Demand) -> Placement:
+        # A matrix that is too large for a few GPUs is assumed to fit, as a baseline needs.
+        capacity = max(_CAPACITY, 2 * self.nbytes // self.workers + 1)
+        devices = {str(i): Device() for i in range(self.workers)}
+        if self.links:
+            fast = self.links.inside == NVLINK
+            devices = {w: Device(str(int(w) // GPUS_PER_HOST), w, fast) for w in devices}
+        else:
+            capacity = _CAPACITY // self.workers
+        placement = place(Resources("cuda", devices, capacity, self.grid), demand, None)
+        return placement._replace(block=self.block or placement.block)
+
+
+LONE_RANK = 0
+LONE = {
+    f"{method}, n={N}, one rank of 8×8 alone, {links.name}": Case(method, N, 64, links, (8, 8))
+    for links in (FAST, HOSTS)
+    for method in METHODS
+}
+"""These are the cases in which one rank is both run on a real GPU and projected."""
+
+
+class Ranks:
+    """It runs any one rank of a case through the library's own code."""
+
+    def __init__(self, case: Case) -> None:
+        self.placement, self._tiling = case.placement(), case.tiling()
+        self.size = len(self.placement.workers)
+        function = partial(keeping, METHODS[case.method].factor)
+        operands = [Operand(self._tiling, DTYPE)]
+        self._job = run.Job(function, self.placement, DTYPE, operands, [], 0, False)
+
+    def chunks(self, rank: int, make: Callable[[int, int], Array]) -> list[Array]:
+        rows, columns = (np.diff(edges).tolist() for edges in self._tiling[:2])
+        return [make(rows[i], columns[j]) for i, j in np.argwhere(self._tiling.owners == rank)]
+
+    def run(self, rank: int, backend: Any, transport: Transport, chunks: list[Array]) -> int:
+        """Return the bytes that the rank has received."""
+        progress = Progress(Recorder(), workers=self.placement.workers)
+        communicator = Communicator(transport, tuple(range(self.size)), rank, progress)
+        with backend.stream("main"):
+            outcome = run.run(backend, communicator, self._job, None, chunks)
+        backend.synchronize()
+        del outcome  # The factor's memory had to stay until the device had finished.
+        return progress.received.total()
