@@ -29,8 +29,9 @@ SUITES = {
     "monitor": "monitor.through_dask",
     "streaming": "streaming.through_dask",
     "kernel_times": "kernel_times.in_process",
-    "projection_check": "projection.check",
-    "projection": "projection.project",
+    "lone_rank": "projection.lone_rank.on_gpu",
+    "projection_check": "projection.suites.check",
+    "projection": "projection.suites.projection",
 }
 
 
@@ -46,7 +47,7 @@ def main() -> None:
         tables.PAGE.write_text(tables.updated_page())
         return
     for suite in arguments.suites or SUITES:
-        name, function = SUITES[suite].split(".")
+        name, function = SUITES[suite].rsplit(".", 1)
         module = importlib.import_module(f"benchmarks.{name}")
         rows = list(getattr(module, function)())
         harness.save(arguments.out, suite, getattr(module, "device", harness.gpu_name)(), rows)
