@@ -14,6 +14,8 @@ from multigpu.backend.protocol import Array, DType, Event, StreamName, Trans
 
 _MOST_ROWS = 1 / 2
 """Moving more than this share of a matrix's rows uses whole cache lines, so it is timed apart."""
+_RUN = 64
+"""Rows that begin and end with runs of this length are taken to move as fast as in a copy."""
 
 
 class _Handle(NamedTuple):
@@ -51,7 +53,10 @@ class RecordingBackend:
         if isinstance(x, Shadow):
             return x
         self._launch("upload", self._block, x.size)
-        return Shadow.of(self, x.shape, x.dtype)
+        shadow = Shadow.of(self, x.shape, x.dtype)
+        if x.ndim == 1 and x.dtype.kind == "i" and len(x) > _RUN:
+            shadow.in_runs = x[_RUN] - x[0] == _RUN == x[-1] - x[-1 - _RUN]
+        return shadow
 
     def download(self, x: Shadow) -> None:
         self._finish()
@@ -72,12 +77,14 @@ class RecordingBackend:
         self._launch("copy", self._block, out.size * 3 // 2)
 
     def take_rows(self, a: Shadow, rows: Shadow, *, out: Shadow) -> None:
-        most = len(rows) > _MOST_ROWS * len(a)
-        self._launch("take_rows, all" if most else "take_rows", self._block, out.size)
+        self._move_rows("take_rows", a, rows)
 
     def put_rows(self, a: Shadow, rows: Shadow, *, out: Shadow) -> None:
-        most = len(rows) > _MOST_ROWS * len(out)
-        self._launch("put_rows, all" if most else "put_rows", self._block, a.size)
+        self._move_rows("put_rows", out, rows)
+
+    def _move_rows(self, name: str, matrix: Shadow, rows: Shadow) -> None:
+        name += ", all" * (len(rows) > _MOST_ROWS * len(matrix))
+        self._launch("copy" if rows.in_runs else name, self._block, len(rows) * matrix.shape[1])
 
     # Ordering
 

@@ -17,12 +17,14 @@ _NOTHING = np.dtype([])
 
 
 class Shadow:
-    __slots__ = "_backend", "_view", "dtype", "shape", "size"
+    __slots__ = "_backend", "_view", "dtype", "in_runs", "shape", "size"
     flags = SimpleNamespace(c_contiguous=True, f_contiguous=True)
 
     def __init__(self, backend: RecordingBackend, view: Array, dtype: DType) -> None:
         self._backend, self._view, self.dtype = backend, view, dtype
         self.shape, self.size = view.shape, view.size
+        self.in_runs = False
+        """Whether it holds indices that count upwards in long runs."""
 
     @classmethod
     def of(cls, backend: RecordingBackend, shape: Any, dtype: Any) -> Shadow:
