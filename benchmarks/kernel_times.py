@@ -37,9 +37,8 @@ def _blas(backend: Backend, bench: Bench, block: int) -> Timed:
     square = made_definite(noise(block, block))
     for length in sorted({block, 4096, 16384, 65536}, reverse=True):
         a, out, load = noise(length, block), noise(length, block), _LOAD_SECONDS * (length > 4096)
-        for name, trans in (("gemm", "N"), ("gemm, transposed", "C")):
-            make = _same(backend.gemm, -1, a, square, 1, out, trans_b=trans)
-            yield name, block, length, bench.time(make, load=load)
+        make = _same(backend.gemm, -1, a, square, 1, out)
+        yield "gemm", block, length, bench.time(make, load=2 * load)
         make = _same(backend.trsm, square, a, lower=True, trans="C", right=True)
         yield "trsm, right", block, length, bench.time(make)
         if length <= 16384:
@@ -57,7 +56,7 @@ def _lapack(backend: Backend, bench: Bench, width: int) -> Timed:
     def getrf(rows: int) -> Call:
         return partial(backend.getrf, noise(rows, width))
 
-    yield "potrf", width, width, bench.time(potrf, waits=True)
+    yield "potrf", width, width, bench.time(potrf)
     for rows in (width,) if width in TAILS else (131072, 49152, 16384, width):
         yield "getrf", width, rows, bench.time(partial(getrf, rows), waits=True)
 

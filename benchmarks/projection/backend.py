@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.projection.pivots import Pivots
@@ -134,7 +135,7 @@ class RecordingBackend:
         trans_a: Trans = "N",
         trans_b: Trans = "N",
     ) -> None:
-        name = "gemm" if trans_b == "N" else "gemm, transposed"
+        name = "gemm" if (trans_a, trans_b) == ("N", "N") else "gemm, transposed"
         self._launch(name, a.shape[trans_a == "N"], out.size)
 
     def herk(self, alpha: int, a: Shadow, beta: int, out: Shadow) -> None:
@@ -143,9 +144,9 @@ class RecordingBackend:
     def trsm(self, a: Shadow, b: Shadow, *, right: bool = False, **options: Any) -> None:
         self._launch("trsm, right" if right else "trsm", len(a), b.size)
 
-    def potrf(self, a: Shadow) -> None:
+    def potrf(self, a: Shadow) -> Callable[[], None]:
         self._launch("potrf", len(a), a.size)
-        self._finish()
+        return partial(self.download, a[:1, :1])
 
     def getrf(self, a: Shadow) -> Array:
         self._launch("getrf", a.shape[1], a.size)

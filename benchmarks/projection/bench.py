@@ -75,7 +75,7 @@ class Bench:
         (a, b, out), marks = self._operands, []
         with self._backend.stream(stream):
             for _ in range(count):
-                self._backend.gemm(-1, a, b, 1, out, trans_b="C")
+                self._backend.gemm(-1, a, b, 1, out)
                 marks.append(_mark())
         return marks
 

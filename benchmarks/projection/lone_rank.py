@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from benchmarks.harness import Timing, free_gpu_memory, measure, row
@@ -24,7 +24,7 @@ class _Forgiving:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    def potrf(self, a: Array) -> int | None:
+    def potrf(self, a: Array) -> Callable[[], int | None]:
         return self._backend.potrf(stand_in.made_definite(a))
 
 

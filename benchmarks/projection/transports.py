@@ -64,6 +64,8 @@ class LoneNccl(NcclTransport):
 class RecordedMessages:
     """A simple likeness of `MessageTransport`, in which the host waits for every message."""
 
+    queues = False
+
     def __init__(self, backend: RecordingBackend, rank: int, pivots: Pivots) -> None:
         self._backend, self._rank, self._pivots = backend, rank, pivots
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from multigpu.backend.protocol import Array, Backend, Trans
@@ -32,7 +33,7 @@ class Counting:
         self.add_flops(b, b.size * len(a))
         self._backend.trsm(a, b, **options)
 
-    def potrf(self, a: Array) -> int | None:
+    def potrf(self, a: Array) -> Callable[[], int | None]:
         self.add_flops(a, len(a) ** 3 / 3)
         return self._backend.potrf(a)
 

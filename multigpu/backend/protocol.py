@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -219,8 +219,11 @@ class Backend(Protocol):
     ) -> None:
         """b = op(a)^-1 b, or b op(a)^-1 from the right."""
 
-    def potrf(self, a: Array) -> int | None:
-        """Lower Cholesky factor. Returns the first pivot that is not positive, if any."""
+    def potrf(self, a: Array) -> Callable[[], int | None]:
+        """Queue the lower Cholesky factor, and return a function that says how it went.
+
+        That waits for the current stream, and gives the first pivot that is not positive, if any.
+        """
 
     def getrf(self, a: Array) -> Array:
         """LU of a tall or square matrix. Returns, on the host, the row swapped with each one."""

@@ -170,6 +170,7 @@ class Context(NamedTuple):
         entries = cost.matrices * rows * columns + results
         panel = rows / placement.grid[0] * min(columns, placement.block)
         panels = int(size * _PANELS * panel) * (columns > placement.block and not placement.whole)
+        panels *= entries > panel  # A few right-hand sides leave the panels where they are.
         need = int(size * entries / ranks) + panels * (ranks > 1)
         roomy = plan.reserve(dict.fromkeys(placement.workers, need), at_once=panels)
         kept = self.state

@@ -7,7 +7,7 @@ import os
 import platform
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import ModuleType
@@ -49,7 +49,6 @@ class CpuBackend:
     gemm = staticmethod(blas.gemm)
     herk = staticmethod(blas.herk)
     trsm = staticmethod(blas.trsm)
-    potrf = staticmethod(lapack.potrf)
     getrf = staticmethod(lapack.getrf)
     geqrf = staticmethod(lapack.geqrf)
     potrf_stack = staticmethod(stacks.potrf)
@@ -62,6 +61,10 @@ class CpuBackend:
     bidiagonalize_stack = staticmethod(reductions.bidiagonalize)
     expm = staticmethod(expm.expm)
     solve_banded = staticmethod(banded.solve_banded)
+
+    def potrf(self, a: Array) -> Callable[[], int | None]:
+        failed = lapack.potrf(a)
+        return lambda: failed
 
     def describe(self) -> dict[str, str]:
         return {"name": f"CPU ({platform.machine()})", "id": socket.gethostname()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -174,8 +174,8 @@ class CudaBackend:
     ) -> None:
         blas.trsm(self._streams.handle("blas"), a, b, lower, trans, unit, right)
 
-    def potrf(self, a: Array) -> int | None:
-        return lapack.potrf(self._streams.handle("solver"), a)
+    def potrf(self, a: Array) -> Callable[[], int | None]:
+        return lapack.start_potrf(self._streams.handle("solver"), a)
 
     def getrf(self, a: Array) -> Array:
         return lapack.getrf(self._streams.handle("solver"), a)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import cupy
@@ -26,12 +27,12 @@ def default_parameters() -> int:
     return cusolverDn.create_params()
 
 
-def _run(
+def _start(
     routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int], check: Array = None
-) -> int | None:
-    """Call a factorization and wait for it. Returns the pivot that it reports, from 0.
+) -> Callable[[], int | None]:
+    """Queue a factorization. The result waits for it, and gives the pivot it reports, from 0.
 
-    Raises if the diagonal of the matrix `check` is not finite afterwards.
+    That raises if the diagonal of the matrix `check` is not finite afterwards.
     """
     on_device, on_host = workspace
     memory, host = cupy.cuda.alloc(_INFO_BYTES + on_device), np.empty(on_host, np.uint8)
@@ -41,7 +42,12 @@ def _run(
         count, step = check.shape[1], leading_dimension(check) + 1
         look = kernel(programs.swaps(check.dtype), "check_diagonal")
         look((-(-count // 128),), (128,), (check, step, count, info, _OUT_OF_RANGE))
-    status = staging.read_integer(info, 4)
+    return partial(_reported, routine, memory, host)
+
+
+def _reported(routine: Any, memory: Any, host: Array) -> int | None:
+    """The workspaces are arguments so that they outlive the factorization."""
+    status = staging.read_integer(memory.ptr, 4)
     if status == _OUT_OF_RANGE:
         raise out_of_range()
     if status < 0:
@@ -49,10 +55,10 @@ def _run(
     return status - 1 if status else None
 
 
-def potrf(handle: int, a: Array) -> int | None:
+def start_potrf(handle: int, a: Array) -> Callable[[], int | None]:
     kind = DATA_TYPE[a.dtype.char]
     matrix = LOWER, a.shape[0], kind, a.data.ptr, leading_dimension(a)
-    return run("xpotrf", handle, *matrix, kind)
+    return _start_named("xpotrf", handle, *matrix, kind)
 
 
 def getrf(handle: int, a: Array) -> Array:
@@ -60,7 +66,7 @@ def getrf(handle: int, a: Array) -> Array:
     matrix = handle, default_parameters(), *a.shape, kind, a.data.ptr, leading_dimension(a)
     pivots = cupy.empty(count, np.int64)
     workspace = cusolverDn.xgetrf_buffer_size(*matrix, kind)
-    _run(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace, a)
+    _start(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace, a)()
     return pivots.get() - 1
 
 
@@ -72,7 +78,11 @@ def geqrf(handle: int, a: Array) -> Array:
 
 
 def run(name: str, handle: int, *arguments: object) -> int | None:
-    """A 64-bit routine that takes the same arguments as the query for its workspace."""
+    """Run a 64-bit routine that takes the same arguments as the query for its workspace."""
+    return _start_named(name, handle, *arguments)()
+
+
+def _start_named(name: str, handle: int, *arguments: object) -> Callable[[], int | None]:
     arguments = handle, default_parameters(), *arguments
     workspace = getattr(cusolverDn, f"{name}_buffer_size")(*arguments)
-    return _run(getattr(cusolverDn, name), arguments, workspace)
+    return _start(getattr(cusolverDn, name), arguments, workspace)

@@ -36,7 +36,8 @@ def _batches(*arrays: Array) -> Iterator[tuple[int, ...]]:
 
 def potrf(handles: Handles, a: Array) -> Array:
     if _one_by_one(a):
-        return np.array([-1 if (k := lapack.potrf(handles("solver"), x)) is None else k for x in a])
+        checks = [lapack.start_potrf(handles("solver"), x)() for x in a]
+        return np.array([-1 if failed is None else failed for failed in checks])
     n, info, pointers = a.shape[1], cupy.zeros(len(a), np.int32), _pointers(a)
     routine = getattr(cusolverDn, f"{blas.PREFIX[a.dtype.char]}potrf_batched")
     for matrices, status, count in _batches(pointers, info):

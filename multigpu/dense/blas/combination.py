@@ -82,11 +82,16 @@ def load(source: Tiled, name: str, out: DistributedMatrix, band: Band = WHOLE) -
 
     Raises if the band holds NaN or infinity. `name` is what the caller knows the matrix as.
     """
-    sums = out.backend.xp.zeros(out.shape[1])
-    _copy(Term(source, band=band), out, sums)
-    sums = to_host(out.grid.world.allreduce(sums))
+    sums = to_host(copy_with_sums(source, out, band))
     refuse_not_finite(out, name, sums, band)
     return float(sums.max(initial=0))
+
+
+def copy_with_sums(source: Tiled, out: DistributedMatrix, band: Band) -> Array:
+    """Return the 1-norm of each column on the device, without waiting for it."""
+    sums = out.backend.xp.zeros(out.shape[1])
+    _copy(Term(source, band=band), out, sums)
+    return out.grid.world.allreduce(sums)
 
 
 def refuse_not_finite(a: DistributedMatrix, name: str, sums: Array, band: Band = WHOLE) -> None:
@@ -94,7 +99,7 @@ def refuse_not_finite(a: DistributedMatrix, name: str, sums: Array, band: Band =
     if np.isfinite(sums).all():
         return
     found = []
-    for columns in a.columns.blocks(a.q):
+    for columns in a.own_columns:
         for rows in a.rows.blocks(a.p) if not np.isfinite(sums[columns]).all() else ():
             top = max(rows.start, columns.start + band.low)
             if top < (bottom := min(rows.stop, columns.stop + band.high)):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from multigpu.backend.entries import copied
-from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.entries import conjugate_in_place, copied
+from multigpu.backend.protocol import Array, Backend, DType, Trans
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import Axis, Distribution
 from multigpu.runtime.comm.communicator import Communicator
+from multigpu.runtime.data.regions import spans
 
 
 class Panel(NamedTuple):
@@ -110,31 +112,34 @@ def broadcast_panel(
     return panel._replace(**parts)
 
 
-def broadcast_mirror(a: DistributedMatrix, panel: Panel, columns: slice) -> dict[int, Array]:
-    """Give each rank the panel's block rows that have the numbers of its own block columns.
+def broadcast_mirror(
+    a: DistributedMatrix, panel: Panel, columns: slice, trans: Trans
+) -> dict[int, Array]:
+    """Send op(panel) along the grid's columns, as the block row above each rank's `columns`.
 
-    They are the block row of the transpose. The result is by each block's first local column.
+    The result holds the blocks by their first local column. cuBLAS multiplies by such a copy
+    several percent faster than by a transposed operand.
     """
     backend, width, top = a.backend, panel.span.stop - panel.span.start, panel.beside_rest.start
-    blocks = [b for b in a.columns.blocks(a.q) if columns.start <= b.start < columns.stop]
-    mirror: dict[int, Array] = {}
-    for root in range(a.rows.parts):
-        own = [a.rows.within(b, root) for b in blocks if a.rows.owner(b.start) == root]
-        parts = [panel.rest[rows.start - top : rows.stop - top] for rows in own if root == a.p]
-        if own and a.rows.parts > 1:
-            buffer = backend.xp.empty((sum(r.stop - r.start for r in own), width), a.dtype, "F")
-            slots, start = [], 0
-            for rows in own:
-                slots.append(buffer[start : (start := start + rows.stop - rows.start)])
-            if parts and own[-1].stop - own[0].start == len(buffer):  # They are neighbours.
-                backend.copy(panel.rest[own[0].start - top : own[-1].stop - top], out=buffer)
-            else:
-                for part, slot in zip(parts, slots, strict=False):
-                    backend.copy(part, out=slot)
-            panel.column.broadcast(buffer, root)
-            parts = slots
-        firsts = (a.columns.local(b.start, a.q) for b in blocks if a.rows.owner(b.start) == root)
-        mirror.update(zip(firsts, parts, strict=True))
+    by_root, mirror = defaultdict[int, list[slice]](list), {}
+    for block in a.own_columns:
+        if columns.start <= block.start < columns.stop:
+            by_root[a.rows.owner(block.start)].append(block)
+    for root, blocks in sorted(by_root.items()):
+        slots = spans(block.stop - block.start for block in blocks)
+        buffer = backend.packed(width, slots[-1].stop, a.dtype)
+        if root == a.p:
+            run = a.rows.within(slice(blocks[0].start, blocks[-1].stop), root)
+            copies = [(run, slice(None))]
+            if run.stop - run.start > slots[-1].stop:  # Other blocks lie between them.
+                copies = [(a.rows.within(b, root), s) for b, s in zip(blocks, slots, strict=True)]
+            for rows, slot in copies:
+                backend.copy(panel.rest[rows.start - top : rows.stop - top].T, out=buffer[:, slot])
+            if trans == "C":
+                conjugate_in_place(backend, buffer)
+        panel.column.broadcast(buffer, root)
+        for block, slot in zip(blocks, slots, strict=True):
+            mirror[a.columns.local(block.start, a.q)] = buffer[:, slot]
     return mirror
 
 

@@ -11,25 +11,22 @@ _BUFFER_BYTES = 2**29
 
 
 class RowMoves:
-    """Plans how row ``start + order[i]`` of `a` becomes row ``start + i``."""
+    """Plans how each row in `sources` becomes the row at the same place in `targets`."""
 
-    def __init__(self, a: DistributedMatrix, order: Array, start: int = 0) -> None:
-        moved = np.flatnonzero(order != np.arange(len(order)))
+    def __init__(self, a: DistributedMatrix, sources: Array, targets: Array) -> None:
+        sources, targets = moves = np.stack([sources, targets])[:, sources != targets]
         self._backend, self._column = a.backend, a.communicator.column
-        self._widest = max(1, _BUFFER_BYTES // (a.dtype.itemsize * max(1, len(moved))))
+        self._widest = max(1, _BUFFER_BYTES // (a.dtype.itemsize * max(1, len(sources))))
         if self._column.size == 1:
-            self._leaving, self._arriving = a.backend.asarray(
-                start + np.stack([order[moved], moved])
-            )
+            self._leaving, self._arriving = a.backend.asarray(np.ascontiguousarray(moves))
             return
-        senders, sources = a.rows.locate(start + order[moved])
-        receivers, targets = a.rows.locate(start + moved)
+        (senders, receivers), (sources, targets) = a.rows.locate(moves)
         self._leaving, self._to = self._grouped(sources, receivers, senders == a.p)
         self._arriving, self._from = self._grouped(targets, senders, receivers == a.p)
 
     def _grouped(self, rows: Array, peers: Array, own: Array) -> tuple[Array, list[slice]]:
         """Return this rank's rows on the device, sorted by peer, and each peer's share of them."""
-        rows, peers = rows[own], peers[own].astype(np.uint16)  # These sort in linear time.
+        rows, peers = rows[own], peers[own]
         ends = np.bincount(peers, minlength=self._column.size).cumsum().tolist()
         shares = [slice(start, stop) for start, stop in zip([0, *ends], ends, strict=False)]
         return self._backend.asarray(rows[np.argsort(peers, kind="stable")]), shares
@@ -52,6 +49,6 @@ class RowMoves:
 
 def permute_rows(a: DistributedMatrix, order: Array) -> None:
     """Overwrite `a` with ``a[order]``."""
-    moves = RowMoves(a, order)
+    moves = RowMoves(a, order, np.arange(len(order)))
     for slab in a.slabs:
         moves(a.array(slab, write=True))

@@ -68,7 +68,7 @@ def _block_column(a: DistributedMatrix, span: slice) -> Array:
 def _block_row(b: DistributedMatrix, span: slice) -> Array:
     root = b.rows.owner(span.start)
     buffer = b.backend.packed(span.stop - span.start, b.column_cuts[-1], b.dtype)
-    for columns in b.columns.blocks(b.q) if root == b.p else ():
+    for columns in b.own_columns if root == b.p else ():
         b.backend.copy(b.view(span, columns), out=buffer[:, b.columns.within(columns, b.q)])
     return b.communicator.column.broadcast(buffer, root)
 

@@ -22,6 +22,8 @@ from multigpu.runtime.monitoring.telemetry import Drawing
 
 STEPS_IN_FLIGHT = 3
 """The host stays this close to the device, which bounds the buffers and keeps Cancel prompt."""
+_STEPS_UNCHECKED = 16
+"""Conferring on failures drains the queues, so a few steps may go on with meaningless data."""
 _UPDATES: tuple[StreamName, ...] = "update 1", "update 2"
 
 
@@ -54,6 +56,8 @@ class Step:
         self.is_new, self.ahead = False, span.stop
         """Whether the panel is still to be factored, and where the next one ends."""
         self.error: Exception | None = None
+        self.check: Callable[[], None] | None = None
+        """A panel's check that waits for the device. It is attempted once the ranks confer."""
         self._operation, self._latest = operation, latest
         self._keep: list[object] = []
         self._ends: list[Event] = []
@@ -69,7 +73,7 @@ class Step:
                 function(self)
 
     def attempt(self, function: Callable[..., Any], *args: object) -> Any:
-        """Call `function` on the diagonal's rank. All ranks raise its error as the step ends."""
+        """Call `function` on the diagonal's rank. All ranks raise its error when they confer."""
         try:
             return function(*args) if self.on_diagonal else None
         except np.linalg.LinAlgError as error:
@@ -154,6 +158,7 @@ def panels_of(a: DistributedMatrix) -> list[slice]:
 def factorization_steps(a: DistributedMatrix, operation: str, *, lower: bool) -> Iterator[Step]:
     """Yield the steps of a right-looking factorization of `a`, with a look-ahead of one."""
     panels, loop = panels_of(a), _Loop(a, overlaps=len(a.columns.owners) > 1)
+    unchecked: list[Step] = []
     for columns in _rounds(a):
         for k, span in enumerate(span for span in panels if span.start < columns.stop):
             trailing = slice(max(span.stop, columns.start), columns.stop)
@@ -161,9 +166,24 @@ def factorization_steps(a: DistributedMatrix, operation: str, *, lower: bool) ->
             step.is_new, step.ahead = span.start >= columns.start, panels[k : k + 2][-1].stop
             yield step
             if step.is_new:
-                a.grid.agree(step.error, a.rank_of(span.start, span.start))
+                unchecked.append(step)
                 _draw(a, lower, finished=k + 1)
+            if len(unchecked) > _STEPS_UNCHECKED + STEPS_IN_FLIGHT:
+                _confer(a, unchecked[:-STEPS_IN_FLIGHT])
+                del unchecked[:-STEPS_IN_FLIGHT]
     loop.end()
+    _confer(a, unchecked)
+
+
+def _confer(a: DistributedMatrix, finished: Sequence[Step]) -> None:
+    """Raise on every rank the earliest error that these steps have met on any."""
+    for step in finished:
+        if step.check:
+            step.attempt(step.check)
+    own = next(((step.number, step.error) for step in finished if step.error), None)
+    if a.grid.world.allreduce(np.array([int(own is not None)]), largest=True)[0]:
+        errors = dict(filter(None, a.grid.world.allgather_objects(own)))
+        raise a.grid.failure(errors[min(errors)])
 
 
 def steps_over(x: DistributedMatrix, operation: str, spans: Sequence[slice]) -> Iterator[Step]:

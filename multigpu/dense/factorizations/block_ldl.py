@@ -26,7 +26,7 @@ from multigpu.dense.blas.panels import (
 )
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps, panels_of
 from multigpu.dense.blas.sweeps import Sweep
-from multigpu.dense.factorizations.triangles import Summary, Triangles, loaded
+from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
@@ -35,20 +35,27 @@ from multigpu.errors import SingularMatrixError
 
 def factor(grid: Grid, given: Tiled, mirror: Mirror) -> tuple[Triangles, DistributedMatrix]:
     """Return the factor, and the blocks of D. Raises if one of those is singular."""
-    with loaded(grid, "ldl", given, "a", LOWER) as (a, norm):
-        blocks, pivots = extras_for(a, squares=1), np.arange(len(a))
-        for step in factorization_steps(a, "ldl", lower=True):
-            k = step.span
-            # D[k] = A[k, k], and L[k+1:, k] = A[k+1:, k] D[k]^-1
-            step.factor(partial(_factor_panel, mirror, blocks, pivots))
-            with step.task("broadcast"):
-                grid.world.broadcast(pivots[k], a.rank_of(k.start, k.start))
-                left = broadcast_panel(a, k, extras=blocks, diagonal=False)
-                right = broadcast_mirror(a, left, step.trailing)
-            # A[k+1:, k+1:] -= L[k+1:, k] D[k] op(L[k+1:, k])
-            step.update(partial(_update, mirror, left, right))
-    summary = Summary(norm, diagonal_of(a), pivots)
-    return Triangles(a, summary, sweeps(mirror, pivots)), blocks
+    a, norm, (blocks, pivots) = factored(
+        grid, "ldl", given, LOWER, partial(factor_in_place, mirror)
+    )
+    sweeps = _BlockSweep(lower=True, pivots=pivots), _BlockSweep(lower=True, trans=mirror)
+    return Triangles(a, Summary(norm, diagonal_of(a), pivots), sweeps), blocks
+
+
+def factor_in_place(mirror: Mirror, a: DistributedMatrix) -> tuple[DistributedMatrix, Array]:
+    """Return the blocks of D, and the pivots within them."""
+    blocks, pivots = extras_for(a, squares=1), np.arange(len(a))
+    for step in factorization_steps(a, "ldl", lower=True):
+        k = step.span
+        # D[k] = A[k, k], and L[k+1:, k] = A[k+1:, k] D[k]^-1
+        step.factor(partial(_factor_panel, mirror, blocks, pivots))
+        with step.task("broadcast"):
+            a.grid.world.broadcast(pivots[k], a.rank_of(k.start, k.start))
+            left = broadcast_panel(a, k, extras=blocks, diagonal=False)
+            right = broadcast_mirror(a, left, step.trailing, mirror)
+        # A[k+1:, k+1:] -= L[k+1:, k] D[k] op(L[k+1:, k])
+        step.update(partial(_update, left, right))
+    return blocks, pivots
 
 
 def _factor_panel(mirror: Mirror, blocks: DistributedMatrix, pivots: Array, step: Step) -> None:
@@ -78,12 +85,9 @@ def _factor_panel(mirror: Mirror, blocks: DistributedMatrix, pivots: Array, step
         conjugate_in_place(backend, panel.rest)
 
 
-def _update(
-    mirror: Mirror, left: Panel, right: dict[int, Array], x: Array, piece: Piece, prepared: None
-) -> None:
+def _update(left: Panel, right: dict[int, Array], x: Array, piece: Piece, prepared: None) -> None:
     backend, top = left.backend, right[piece.columns.start]
-    scaled = backend.empty(top.shape[1], len(top), top.dtype)
-    backend.gemm(1, left.extra, top, 0, scaled, trans_b=mirror)
+    backend.gemm(1, left.extra, top, 0, scaled := backend.empty(len(top), x.shape[1], x.dtype))
     backend.gemm(-1, left.rest[piece.rows.start - left.beside_rest.start :], scaled, 1, x)
 
 
@@ -110,10 +114,6 @@ class _BlockSweep(Sweep):
         if self.trans == "N" and panel.has_diagonal:
             own = self.pivots[panel.span] - panel.span.start
             _divide(panel.backend, panel.diagonal, own, x[panel.beside_diagonal])
-
-
-def sweeps(mirror: Mirror, pivots: Array) -> tuple[Sweep, ...]:
-    return _BlockSweep(lower=True, pivots=pivots), _BlockSweep(lower=True, trans=mirror)
 
 
 def negative_eigenvalues(a: DistributedMatrix, blocks: DistributedMatrix) -> int:

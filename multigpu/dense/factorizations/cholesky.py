@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from multigpu.dense.blas.sweeps import Sweep
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.context import Context, Cost, Result
 from multigpu.dense.factorizations.factor import Factor, keeping
-from multigpu.dense.factorizations.triangles import Summary, Triangles, loaded
+from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
@@ -27,17 +28,25 @@ from multigpu.errors import NotPositiveDefiniteError
 from multigpu.runtime.data.operands import as_operand
 from multigpu.runtime.execution.retry import one_operation
 
+_HERK_FROM = {"cpu": 1, "cuda": 2048}
+"""On a narrower block, cuBLAS's Hermitian update is slower than a product of twice the work."""
 SWEEPS = Sweep(lower=True), Sweep(lower=True, trans="C")
 
 
 def factor_in_place(a: DistributedMatrix, *, rough: bool = False) -> None:
-    """Overwrite the lower triangle of A with L. With `rough`, the updates suit TF32."""
+    """Overwrite the lower triangle of A with L.
+
+    With `rough` the updates suit TF32, for which cuBLAS has no Hermitian update, and which is
+    fastest if the sum runs along memory.
+    """
     for step in factorization_steps(a, "cholesky", lower=True):
         # L[k:, k] = A[k:, k] chol(A[k, k])^-H
         step.factor(_factor_panel)
+        if step.span.stop == len(a):
+            continue
         with step.task("broadcast"):
             left = broadcast_panel(a, step.span, diagonal=False)
-            right = broadcast_mirror(a, left, step.trailing)
+            right = broadcast_mirror(a, left, step.trailing, "C")
             adjoint = conjugated(a.backend, left.rest.T) if rough else None
         # A[k+1:, k+1:] -= L[k+1:, k] L[k+1:, k]^H
         step.update(partial(_update, a, left, right, adjoint))
@@ -45,15 +54,16 @@ def factor_in_place(a: DistributedMatrix, *, rough: bool = False) -> None:
 
 def _factor_panel(step: Step) -> None:
     panel = panel_of(step.a, step.span, write=True)
-
-    def factor_diagonal() -> None:
-        if (failed := panel.backend.potrf(panel.diagonal)) is not None:
-            raise NotPositiveDefiniteError(step.span.start + failed)
-
-    step.attempt(factor_diagonal)
+    if panel.has_diagonal:
+        step.check = partial(_check, panel.backend.potrf(panel.diagonal), step.span.start)
     if step.span.stop < len(step.a):
         l = panel.to_column(panel.diagonal, panel.rest.shape[1])
         panel.backend.trsm(l, panel.rest, lower=True, trans="C", right=True)
+
+
+def _check(failed_pivot: Callable[[], int | None], start: int) -> None:
+    if (failed := failed_pivot()) is not None:
+        raise NotPositiveDefiniteError(start + failed)
 
 
 def _update(
@@ -65,33 +75,38 @@ def _update(
     piece: Piece,
     prepared: None,
 ) -> None:
-    backend, top = a.backend, right[piece.columns.start]
+    backend, top, width = a.backend, right[piece.columns.start], x.shape[1]
     first = piece.rows.start - left.beside_rest.start
-    if adjoint is not None:
-        # cuBLAS has no TF32 for Hermitian updates, and is fastest if the sum runs along memory.
-        backend.gemm(-1, adjoint[:, first:], conjugated(backend, top.T), 1, x, trans_a="C")
-        return
-    if a.rows.owner(a.columns.blocks(a.q)[piece.slab].start) == a.p:
-        backend.herk(-1, top, 1, x[: len(top)])
-        x, first = x[len(top) :], first + len(top)
-    backend.gemm(-1, left.rest[first:], top, 1, x, trans_b="C")
+    if a.rows.owner(a.own_columns[piece.slab].start) == a.p:
+        if adjoint is None and width >= _HERK_FROM[backend.name]:
+            backend.herk(-1, left.rest[first : first + width], 1, x[:width])
+            x, first = x[width:], first + width
+        else:  # The product also fills the upper triangle, which is no part of the work.
+            a.grid.counter.add_flops(x, -width * top.size)
+    if adjoint is None:
+        backend.gemm(-1, left.rest[first:], top, 1, x)
+    else:
+        backend.gemm(-1, adjoint[:, first:], top, 1, x, trans_a="C")
 
 
 def factor(grid: Grid, a: Tiled, rough: DType | None = None) -> Triangles:
     """Factor a copy of `a`, or with `rough` a copy in that dtype, on tensor cores."""
-    blocked_from = 12288 if rough else 20480
-    with loaded(grid, "cholesky", a, "a", LOWER, rough, blocked_from) as (matrix, norm):
-        factor_in_place(matrix, rough=bool(rough))
-    return Triangles(matrix, Summary(norm, diagonal_of(matrix)), SWEEPS)
+    in_place, blocked_from = partial(factor_in_place, rough=bool(rough)), 12288 if rough else 20480
+    matrix, norm, _ = factored(grid, "cholesky", a, LOWER, in_place, rough, blocked_from)
+    return Triangles(matrix, Summary(norm), SWEEPS)
 
 
 def cost_of(shape: tuple[int, int]) -> Cost:
     return Cost(shape, 1 / 2, shape[0] ** 3 / 3)
 
 
-def _triangle(upper: bool, grid: Grid, factored: Triangles) -> Output:
-    l = factored.matrix
+def _triangle(upper: bool, grid: Grid, kept: Triangles) -> Output:
+    l = kept.matrix
     return Output([Term(l, trans="C", band=UPPER) if upper else Term(l, band=LOWER)])
+
+
+def _diagonal(grid: Grid, kept: Triangles) -> Output:
+    return Output(note=diagonal_of(kept.matrix))
 
 
 def _factored_triangle(upper: bool, grid: Grid, a: Tiled) -> Output:
@@ -146,7 +161,9 @@ class Cholesky(Factor):
 
     def logdet(self) -> np.floating[Any]:
         """The logarithm of the determinant of `a`."""
-        self._require_square("a determinant")
+        self._kept.states()
+        if self._summary.diagonal is None:
+            self._summary = self._summary._replace(diagonal=self._run("summary", _diagonal).note)
         diagonal = self._summary.diagonal.real
         return diagonal.dtype.type(2 * np.log(diagonal, dtype=np.float64).sum())
 

@@ -50,7 +50,7 @@ def _orthogonalized(
 ) -> tuple[Array, Array] | None:
     """Return (A R^-1, R), or None if the Gram matrix has no Cholesky factor."""
     n, xp = len(gram), backend.xp
-    if not np.isfinite(backend.sizes(gram)[0]).all() or backend.potrf(gram) is not None:
+    if not np.isfinite(backend.sizes(gram)[0]).all() or backend.potrf(gram)() is not None:
         return None
     r = conjugated(backend, copied(backend, gram, band=LOWER).T)
     inverse = xp.eye(n, dtype=a.dtype).T

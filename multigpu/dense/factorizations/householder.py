@@ -21,7 +21,7 @@ from multigpu.dense.blas.panels import Panel, broadcast_panel, extra_of, extras_
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps
 from multigpu.dense.blas.sweeps import Sweep, sides_for, substitute
 from multigpu.dense.factorizations.cholesky_qr import cholesky_qr
-from multigpu.dense.factorizations.triangles import Summary, Triangles, loaded
+from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
@@ -106,7 +106,7 @@ def _by_products(backend: Backend, panel: Array, extra: Array) -> bool:
     backend.gemm(1, top, top, 0, gram, trans_b="C")
     backend.copy(gram, out=t)
     t[index, index] -= _LARGEST_T**-2
-    if backend.potrf(t) is not None or backend.potrf(gram) is not None:
+    if backend.potrf(t)() is not None or backend.potrf(gram)() is not None:
         return False
     backend.copy(top, out=t)
     backend.trsm(gram, t, lower=True)
@@ -160,8 +160,7 @@ class Reflections(NamedTuple):
 
     @classmethod
     def of(cls, grid: Grid, a: Tiled, name: str = "a") -> Reflections:
-        with loaded(grid, "qr", a, name, WHOLE) as (matrix, norm):
-            extras = factor_in_place(matrix)
+        matrix, norm, extras = factored(grid, "qr", a, WHOLE, factor_in_place, name=name)
         # Reflections keep a column's length, so only one whose norm is near the limit overflows.
         near_limit = norm > float(np.finfo(grid.dtype).max) / (8 * grid.placement.block)
         if near_limit and not (is_finite(matrix) and is_finite(extras)):

@@ -20,7 +20,7 @@ from multigpu.dense.blas.sweeps import Sweep
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.context import Context, Cost
 from multigpu.dense.factorizations.factor import Factor, cubic_flops, keeping
-from multigpu.dense.factorizations.triangles import Summary, Triangles, loaded
+from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import whole_columns
 from multigpu.dense.matrix.grid import Grid
@@ -64,7 +64,13 @@ def _factor_panel(pivots: Array, step: Step) -> None:
 
 
 def _swaps(a: DistributedMatrix, pivots: Array, span: slice) -> RowMoves:
-    return RowMoves(a, row_order(pivots[span] - span.start, len(a) - span.start), span.start)
+    """Number only the rows that take part, so that a step's cost does not grow with the height."""
+    places = pivots[span] - span.start
+    below = places >= len(places)
+    others, numbers = np.unique(places[below], return_inverse=True)
+    places[below] = len(places) + numbers
+    rows = span.start + np.concatenate([np.arange(len(places)), others])
+    return RowMoves(a, rows[row_order(places, len(rows))], rows)
 
 
 def _block_row_of_u(panel: Panel, swap: RowMoves, x: Array, piece: Piece) -> Array:
@@ -73,8 +79,7 @@ def _block_row_of_u(panel: Panel, swap: RowMoves, x: Array, piece: Piece) -> Arr
 
 
 def factor(grid: Grid, a: Tiled, dtype: DType | None = None) -> Triangles:
-    with loaded(grid, "lu", a, "a", WHOLE, dtype, blocked_from=12288) as (matrix, norm):
-        pivots = factor_in_place(matrix)
+    matrix, norm, pivots = factored(grid, "lu", a, WHOLE, factor_in_place, dtype, 12288)
     summary = Summary(norm, diagonal_of(matrix), pivots)
     return Triangles(matrix, summary, SWEEPS, row_order(pivots, len(matrix)))
 
@@ -83,19 +88,19 @@ def cost_of(shape: tuple[int, int]) -> Cost:
     return Cost(shape, 1, cubic_flops(shape, 2 / 3))
 
 
-def _lower(grid: Grid, factored: Triangles) -> Output:
-    a = factored.matrix
+def _lower(grid: Grid, kept: Triangles) -> Output:
+    a = kept.matrix
     distribution = whole_columns(grid.placement, (len(a), min(a.shape)))
     return Output([combine(grid, distribution, Term(a, band=STRICTLY_LOWER), diagonal=1)])
 
 
-def _upper(grid: Grid, factored: Triangles) -> Output:
-    return Output([Term(factored.matrix, band=UPPER)])
+def _upper(grid: Grid, kept: Triangles) -> Output:
+    return Output([Term(kept.matrix, band=UPPER)])
 
 
-def _rcond(grid: Grid, factored: Triangles) -> Output:
-    n, norm = len(factored.matrix), factored.summary.norm
-    return Output(note=estimate_rcond(factored.on_host, n, norm, grid.dtype))
+def _rcond(grid: Grid, kept: Triangles) -> Output:
+    n, norm = len(kept.matrix), kept.summary.norm
+    return Output(note=estimate_rcond(kept.on_host, n, norm, grid.dtype))
 
 
 class LU(Factor):
@@ -198,5 +203,5 @@ def lu(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
         for region, part in parts:
             p[region] = part
         return p, l, u
-    with LU(a, block=block) as factored:
-        return np.argsort(factored.perm), factored.L, factored.U
+    with LU(a, block=block) as kept:
+        return np.argsort(kept.perm), kept.L, kept.U

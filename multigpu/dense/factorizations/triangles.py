@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from multigpu.backend.protocol import Array, Band, DType, Trans
+from multigpu.backend.select import to_host
 from multigpu.batched.probes import PROBES, looks_singular, probes_for, scale_for
-from multigpu.dense.blas.combination import add, add_diagonal, load, on_host, part_of
+from multigpu.dense.blas.combination import (
+    add,
+    add_diagonal,
+    copy_with_sums,
+    load,
+    on_host,
+    part_of,
+)
 from multigpu.dense.blas.measures import diagonal_of
 from multigpu.dense.blas.permutation import permute_rows
 from multigpu.dense.blas.sweeps import Sweep, are_few, sides_for, substitute, transposed
@@ -21,6 +28,8 @@ from multigpu.dense.matrix.distribution import Axis, Distribution
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
 from multigpu.errors import SingularMatrixError
+
+Value = TypeVar("Value")
 
 TAIL = 8192
 """A lone GPU takes about so many last columns as one panel, since cuSOLVER is as fast there."""
@@ -33,7 +42,8 @@ class Summary(NamedTuple):
 
     norm: float
     """The 1-norm of the matrix."""
-    diagonal: Array
+    diagonal: Array = None
+    """It may be missing where it cannot hold a zero."""
     pivots: Array = None
     """Row i was swapped with row pivots[i]."""
 
@@ -59,8 +69,8 @@ class Triangles(NamedTuple):
         cls, grid: Grid, a: Tiled, band: Band, sweep: Sweep, name: str = "a", *, operation: str
     ) -> Triangles:
         """Copy a matrix that is triangular already."""
-        with loaded(grid, operation, a, name, band) as (matrix, norm):
-            diagonal = np.ones(min(a.shape)) if sweep.unit else diagonal_of(matrix)
+        matrix, norm, _ = factored(grid, operation, a, band, lambda matrix: None, name=name)
+        diagonal = None if sweep.unit else diagonal_of(matrix)
         return cls(matrix, Summary(norm, diagonal), (sweep,))
 
     def solve(
@@ -122,28 +132,36 @@ class Triangles(NamedTuple):
         return scale / norm / largest if 0 < largest < math.inf else 0
 
 
-@contextmanager
-def loaded(
+def factored(
     grid: Grid,
     operation: str,
     a: Tiled,
-    name: str,
     band: Band,
+    in_place: Callable[[DistributedMatrix], Value],
     dtype: DType | None = None,
     blocked_from: int | None = None,
-) -> Iterator[tuple[DistributedMatrix, float]]:
-    """Yield a checked copy of `band` on the grid, to be factored in place, and its 1-norm.
+    name: str = "a",
+) -> tuple[DistributedMatrix, float, Value]:
+    """Factor a checked copy of `band`. Return it, the 1-norm of `a`, and what `in_place` gives.
 
     With `blocked_from`, a lone device may take panels wider than a block. In the caller's process
     one call of cuSOLVER is faster below that order, and one of LAPACK always.
     """
     distribution = _distribution(grid, a.shape, blocked_from)
     matrix = DistributedMatrix.empty(grid, distribution, dtype, band=band)
-    at_once = grid.placement.whole and len(distribution.columns.owners) == 1
-    with grid.task(operation, "whole", 0) if at_once and blocked_from else nullcontext():
+    if not (blocked_from and grid.placement.whole and len(distribution.columns.owners) == 1):
         with grid.task(operation, "load", nbytes=2 * matrix.nbytes):
             norm = load(a, name, matrix, band)
-        yield matrix, norm
+        return matrix, norm, in_place(matrix)
+    with grid.task(operation, "whole", 0):
+        sums = copy_with_sums(a, matrix, band)
+        try:
+            value = in_place(matrix)
+        finally:
+            # The entries are checked only now, so that the device does not wait for the host.
+            if not math.isfinite(norm := float(to_host(sums).max(initial=0))):
+                load(a, name, DistributedMatrix.empty(grid, distribution, dtype), band)
+    return matrix, norm, value
 
 
 def _distribution(grid: Grid, shape: tuple[int, int], blocked_from: int | None) -> Distribution:

@@ -45,6 +45,7 @@ class DistributedMatrix:
         self.grid, self.backend = grid, grid.backend
         self.communicator = grid.view(self.distribution.grid)
         self.q, self.p = divmod(grid.rank, self.rows.parts)
+        self.own_columns = self.columns.blocks(self.q)
 
     @classmethod
     def empty(

@@ -55,6 +55,8 @@ class Axis:
 
     def head(self, size: int) -> Axis:
         """Return the axis of the first `size` indices."""
+        if size == self.size:
+            return self
         count = self._block(max(size - 1, 0)) + 1
         return Axis((*self.edges[:count], size), self.owners[:count], self.parts)
 
@@ -79,17 +81,26 @@ class Axis:
 
     def indices(self, part: int, start: int = 0) -> Array:
         """Return the indices of `part` from `start` on."""
-        return start + np.flatnonzero(np.repeat(np.equal(self.owners, part), self.sizes)[start:])
+        if self.parts == 1:
+            return np.arange(start, self.size)
+        return start + np.flatnonzero(self._tables[0][start:] == part)
 
     def locate(self, indices: Array) -> tuple[Array, Array]:
         """Return the owner and the local index of each index."""
-        edges = np.array(self.edges)
-        blocks = np.searchsorted(edges, indices, "right") - 1
-        owners = np.array(self.owners)[blocks]
-        return owners, self._before[owners, blocks] + indices - edges[blocks]
+        owners, locals_ = self._tables
+        return owners[indices], locals_[indices]
 
     def _block(self, index: int) -> int:
         return min(bisect_right(self.edges, index), len(self.owners)) - 1
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Axis, (self.edges, self.owners, self.parts)  # The tables below need not travel.
+
+    @cached_property
+    def _tables(self) -> tuple[Array, Array]:
+        shifts = self._before[self.owners, np.arange(len(self.owners))] - self.edges[:-1]
+        owners = np.repeat(np.array(self.owners, np.uint16), self.sizes)
+        return owners, np.arange(self.size) + np.repeat(shifts, self.sizes)
 
     @cached_property
     def _before(self) -> Array:

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
-import numpy as np
-
 from multigpu.backend.counting import Counting
 from multigpu.backend.protocol import Backend, DType
 from multigpu.dense.matrix.distribution import Distribution, Tiling, in_strips
@@ -96,8 +94,3 @@ class Grid:
         self.backend.synchronize()
         self.in_flight.clear()
         return agreed(error)
-
-    def agree(self, error: Exception | None, root: int) -> None:
-        """Raise on every rank the error that rank `root` has met, if it has met one."""
-        if self.world.broadcast(np.array([int(error is not None)]), root)[0]:
-            raise self.failure(self.world.allgather_objects(error)[root])
