@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ SWEEPS = _FORWARD, Sweep(lower=False)
 
 def factor_in_place(a: DistributedMatrix) -> Array:
     """Overwrite A with L and U, and return the row that was swapped with each one."""
-    pivots = np.arange(min(a.shape))
+    pivots, moves = np.arange(min(a.shape)), dict[int, Array]()
     for step in factorization_steps(a, "lu", lower=False):
         k = step.span
         # P A[k:, k] = L[k:, k] U[k, k], with pivots from the whole height
@@ -45,15 +46,19 @@ def factor_in_place(a: DistributedMatrix) -> Array:
             a.grid.world.broadcast(pivots[k], a.rank_of(k.start, k.start))
             if k.stop == a.shape[1]:
                 continue
-            panel, swap = broadcast_panel(a, k), _swaps(a, pivots, k)
+            moves[k.start] = _moves(pivots, k)
+            panel, swap = broadcast_panel(a, k), RowMoves(a, *moves[k.start])
         # U[k, k+1:] = L[k, k]^-1 (P A)[k, k+1:], and A[k+1:, k+1:] -= L[k+1:, k] U[k, k+1:]
         step.update(partial(_FORWARD.apply, panel), partial(_block_row_of_u, panel, swap))
-    # Each column of L takes all the later swaps at once.
-    for k in panels_of(a)[:-1]:
+    # Each column of L takes all the later swaps at once, which send row i to final[i].
+    final = np.arange(len(a))
+    for later, k in pairwise(reversed(panels_of(a))):
+        sources, targets = moves[later.start] if later.start in moves else _moves(pivots, later)
+        final[sources] = final[targets]
         if a.columns.owner(k.start) == a.q:
             l = a.view(slice(0, len(a)), k, write=True)
             with a.grid.task("lu", "swap", nbytes=l.nbytes):
-                _swaps(a, pivots, slice(k.stop, len(pivots)))(l)
+                RowMoves(a, np.arange(k.stop, len(a)), final[k.stop :])(l)
     return pivots
 
 
@@ -63,14 +68,14 @@ def _factor_panel(pivots: Array, step: Step) -> None:
             pivots[step.span] = step.span.start + own
 
 
-def _swaps(a: DistributedMatrix, pivots: Array, span: slice) -> RowMoves:
-    """Number only the rows that take part, so that a step's cost does not grow with the height."""
+def _moves(pivots: Array, span: slice) -> Array:
+    """Return the rows that a panel's swaps touch, and where each goes, whatever the height."""
     places = pivots[span] - span.start
     below = places >= len(places)
     others, numbers = np.unique(places[below], return_inverse=True)
     places[below] = len(places) + numbers
     rows = span.start + np.concatenate([np.arange(len(places)), others])
-    return RowMoves(a, rows[row_order(places, len(rows))], rows)
+    return np.stack([rows[row_order(places, len(rows))], rows])
 
 
 def _block_row_of_u(panel: Panel, swap: RowMoves, x: Array, piece: Piece) -> Array:
