@@ -5,6 +5,7 @@ import pytest
 from multigpu.backend.cuda.inventory import Gpu, Inventory, take_inventory
 from multigpu.cli import doctor, installation
 from multigpu.cli.main import main
+from multigpu.runtime.monitoring.telemetry import named
 
 HOPPER = Gpu("H100", 80 * 2**30, (9, 0), "0:1")
 
@@ -21,7 +22,7 @@ def test_a_healthy_cluster(command, cluster):
 
 
 def test_a_device_that_computes_wrongly_fails(command, monkeypatch):
-    monkeypatch.setattr(doctor, "_exercise", lambda backend: float("nan"))
+    monkeypatch.setattr(doctor, "_exercise", named("exercise")(lambda backend: float("nan")))
     status, out, err = command("doctor --workers 1")
     assert (status, err) == (1, "multigpu: 1 check failed: worker 0\n")
     assert "fix: do not use this device" in out

@@ -38,7 +38,7 @@ def test_a_transport_that_moves_nothing_is_caught():
     def nothing(*args):
         return None
 
-    idle = SimpleNamespace(broadcast=nothing, allreduce=nothing, exchange=nothing)
+    idle = SimpleNamespace(broadcast=nothing, allreduce=nothing, exchange=nothing, queues=False)
     comm = Communicator(idle, (0, 1), 1)
     wrong = transport._wrong_collectives(CPU, comm)
     finding = transport._collectives("TCP", [Report(wrong, Counter(), [], "", {})])

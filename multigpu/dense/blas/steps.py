@@ -2,6 +2,8 @@
 
 Every rank walks the same steps and queues its own tasks. Panels and broadcasts go on an urgent
 stream, and updates on two others, so the next panel is factored and sent during this update.
+The ranks that hold that panel postpone their own update, since the others wait for them, and a
+panel's many small kernels take several times as long beside large products.
 
 A matrix beyond the devices' memory is taken in rounds of columns. The earlier panels first stream
 past each round, since a plain right-looking step would move the whole matrix every time.
@@ -11,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -55,12 +58,16 @@ class Step:
         self.a, self.number, self.span, self.trailing = a, number, span, trailing
         self.is_new, self.ahead = False, span.stop
         """Whether the panel is still to be factored, and where the next one ends."""
+        self.postpones = False
+        """Whether the update beyond the next panel waits until that has been factored."""
+        self.earlier: Step | None = None
         self.error: Exception | None = None
         self.check: Callable[[], None] | None = None
         """A panel's check that waits for the device. It is attempted once the ranks confer."""
         self._operation, self._latest = operation, latest
         self._keep: list[object] = []
         self._ends: list[Event] = []
+        self._postponed: Callable[[Sequence[Event]], None] | None = None
 
     @property
     def on_diagonal(self) -> bool:
@@ -68,8 +75,10 @@ class Step:
 
     def factor(self, function: Callable[[Step], None]) -> None:
         """Factor the panel on the ranks that hold it, unless an earlier round has done so."""
-        if self.is_new and self.a.columns.owner(self.span.start) == self.a.q:
-            with self.task("panel"):
+        a, span = self.a, self.span
+        if self.is_new and a.columns.owner(span.start) == a.q:
+            panel = Piece(0, a.rows.within(slice(span.start, len(a)), a.p), span)
+            with self.task("panel", nbytes=self._bytes([panel])):
                 function(self)
 
     def attempt(self, function: Callable[..., Any], *args: object) -> Any:
@@ -97,23 +106,38 @@ class Step:
         Only `prepare` may communicate, and only within the grid's column. All of that is queued
         before the other products, so that the next panel's messages do not wait behind them.
         """
-        a, backend, latest = self.a, self.a.backend, self._latest
-
-        def both(piece: Piece) -> None:
-            x = a.local(piece.rows, piece.columns, write=True)
-            apply(x, piece, prepare(x, piece) if prepare else None)
-
-        if latest is None:
+        if self.earlier and self.earlier._postponed:
+            self.earlier._postponed(self._ends[:1])
+            self.earlier._postponed = None
+        self.earlier = None
+        if self._latest is None:
             pieces = self._pieces(self.trailing)
             with self.task("update", nbytes=self._bytes(pieces)):
                 for piece in pieces:
-                    both(piece)
+                    self._update(apply, prepare, piece)
             return
-
-        shared = self._ends[-1:]
+        rest = partial(self._update_rest, apply, prepare, self._latest, self._ends[-1:])
         for piece in self._pieces(slice(self.trailing.start, self.ahead)):
-            with self.task("update", after=[latest[piece.slab]], nbytes=self._bytes([piece])):
-                both(piece)
+            with self.task("update", "panel", [self._latest[piece.slab]], self._bytes([piece])):
+                self._update(apply, prepare, piece)
+        if self.postpones:
+            self._postponed = rest
+        else:
+            rest([])
+
+    def _update(self, apply: Apply, prepare: Prepare | None, piece: Piece) -> None:
+        x = self.a.local(piece.rows, piece.columns, write=True)
+        apply(x, piece, prepare(x, piece) if prepare else None)
+
+    def _update_rest(
+        self,
+        apply: Apply,
+        prepare: Prepare | None,
+        latest: dict[int, Event],
+        broadcast: Sequence[Event],
+        after: Sequence[Event],
+    ) -> None:
+        a, backend = self.a, self.a.backend
         pieces = self._pieces(slice(max(self.ahead, self.trailing.start), self.trailing.stop))
         prepared: dict[int, tuple[Array, Any, Event]] = {}
         if prepare and pieces and a.rows.parts > 1:
@@ -124,14 +148,14 @@ class Step:
                     prepared[piece.slab] = x, prepare(x, piece), backend.record()
         for turn, stream in enumerate(_UPDATES):
             if own := [piece for piece in pieces if piece.slab % len(_UPDATES) == turn]:
-                with self.task("update", stream, shared, self._bytes(own)):
+                with self.task("update", stream, [*broadcast, *after], self._bytes(own)):
                     for piece in own:
                         if prepared:
                             x, value, ready = prepared[piece.slab]
                             backend.wait_for(ready)
                             apply(x, piece, value)
                         else:
-                            both(piece)
+                            self._update(apply, prepare, piece)
                         latest[piece.slab] = backend.record()
 
     def wait(self) -> None:
@@ -164,18 +188,20 @@ def factorization_steps(a: DistributedMatrix, operation: str, *, lower: bool) ->
             trailing = slice(max(span.stop, columns.start), columns.stop)
             step = loop.begin(operation, k, span, trailing)
             step.is_new, step.ahead = span.start >= columns.start, panels[k : k + 2][-1].stop
+            if a.columns.parts > 1 and span.stop < step.ahead < trailing.stop:
+                step.postpones = a.columns.owner(span.stop) == a.q
             yield step
             if step.is_new:
                 unchecked.append(step)
                 _draw(a, lower, finished=k + 1)
             if len(unchecked) > _STEPS_UNCHECKED + STEPS_IN_FLIGHT:
-                _confer(a, unchecked[:-STEPS_IN_FLIGHT])
+                _confer(a, lower, unchecked[:-STEPS_IN_FLIGHT])
                 del unchecked[:-STEPS_IN_FLIGHT]
     loop.end()
-    _confer(a, unchecked)
+    _confer(a, lower, unchecked)
 
 
-def _confer(a: DistributedMatrix, finished: Sequence[Step]) -> None:
+def _confer(a: DistributedMatrix, lower: bool, finished: Sequence[Step]) -> None:
     """Raise on every rank the earliest error that these steps have met on any."""
     for step in finished:
         if step.check:
@@ -183,6 +209,7 @@ def _confer(a: DistributedMatrix, finished: Sequence[Step]) -> None:
     own = next(((step.number, step.error) for step in finished if step.error), None)
     if a.grid.world.allreduce(np.array([int(own is not None)]), largest=True)[0]:
         errors = dict(filter(None, a.grid.world.allgather_objects(own)))
+        _draw(a, lower, finished=min(errors))
         raise a.grid.failure(errors[min(errors)])
 
 
@@ -206,8 +233,10 @@ class _Loop:
     def begin(self, operation: str, number: int, span: slice, trailing: slice) -> Step:
         while len(self._flying) >= STEPS_IN_FLIGHT:
             self._flying.pop(0).wait()
-        self._flying.append(Step(self._a, operation, number, span, trailing, self._latest))
-        return self._flying[-1]
+        step = Step(self._a, operation, number, span, trailing, self._latest)
+        step.earlier = self._flying[-1] if self._flying else None
+        self._flying.append(step)
+        return step
 
     def end(self) -> None:
         while self._flying:

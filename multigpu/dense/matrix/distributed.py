@@ -168,8 +168,9 @@ def blocks_per_slab(grid: Grid, distribution: Distribution, dtype: DType) -> int
     """Count the block columns of a wide slab. All ranks get the same answer."""
     rows, columns, _ = distribution
     each = dtype.itemsize * rows.local(rows.size, 0) * columns.edges[1]
-    # Each slab's update has its own messages, which cost more than they hide if the host waits.
-    slabs = _WIDE_SLABS if rows.parts == 1 or grid.world.queues else 1
+    slabs = _WIDE_SLABS
+    if rows.parts > 1:  # Each slab then has its own messages, which cost most if the host waits.
+        slabs = _WIDE_SLABS // 2 if grid.world.queues else 1
     wanted = -(-len(columns.owners) // (slabs * columns.parts))
     return max(1, min(wanted, grid.placement.capacity // (_SLABS_PER_DEVICE * each + 1)))
 

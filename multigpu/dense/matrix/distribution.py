@@ -217,7 +217,8 @@ def in_strips(
     alike = (t for other in others for t in (other, other.T) if t.shape[0] == long)
     axis = next(filter(None, (tiling.strips(len(placement.workers)) for tiling in alike)), None)
     nbytes, tall = math.prod(shape) * dtype.itemsize, shape[0] == long
-    if not axis and (short > placement.block or (tall and nbytes <= WORTH_SPREADING)):
+    small = nbytes <= WORTH_SPREADING and not (placement.asked and placement.grid[1] == 1)
+    if not axis and (short > placement.block or (tall and small)):
         return None
     axis = axis or even_strips(placement, long, nbytes)
     return Distribution.of_rows(axis, short) if tall else Distribution.of_columns(short, axis)

@@ -13,7 +13,8 @@ from multigpu.dense.matrix.distribution import Distribution, Tiling, in_strips
 from multigpu.dense.matrix.paging import Pager
 from multigpu.errors import agreed
 from multigpu.runtime.comm.communicator import Communicator, GridShape
-from multigpu.runtime.execution.placement import Demand, Device, Placement, Resources, place
+from multigpu.runtime.execution.cost_model import Device
+from multigpu.runtime.execution.placement import Demand, Placement, Resources, place
 from multigpu.runtime.execution.plan import UNLIMITED
 from multigpu.runtime.monitoring.telemetry import Work
 
