@@ -16,7 +16,8 @@ from multigpu.dense.factorizations.factor import keeping
 from multigpu.dense.matrix.chunks import Operand
 from multigpu.dense.matrix.distribution import Tiling, whole_columns
 from multigpu.runtime.comm.communicator import Communicator, GridShape, Transport
-from multigpu.runtime.execution.placement import Demand, Device, Placement, Resources, place
+from multigpu.runtime.execution.cost_model import Device
+from multigpu.runtime.execution.placement import Demand, Placement, Resources, place, place_square
 from multigpu.runtime.monitoring.progress import Progress
 from multigpu.runtime.monitoring.telemetry import Recorder
 
@@ -42,15 +43,17 @@ class Case(NamedTuple):
 
     def placement(self) -> Placement:
         cost = METHODS[self.method].cost_of((self.n, self.n))
-        return self._place(Demand(cost.shape, max(cost.matrices, 1) * self.nbytes, cost.style))
+        nbytes = max(cost.matrices, 1) * self.nbytes
+        demand = Demand(cost.shape, nbytes, cost.style, cost.flops)
+        return self._with_block(place(self._resources(), demand, None))
 
     def tiling(self) -> Tiling:
         """Return the block columns that `mg.asarray` gives, on the ranks of the factorization."""
-        shape = self.n, self.n
-        tiling = whole_columns(self._place(Demand(shape, 2 * self.nbytes)), shape).tiling()
+        placement = self._with_block(place_square(self._resources(), self.n, self.nbytes))
+        tiling = whole_columns(placement, (self.n, self.n)).tiling()
         return tiling._replace(owners=tiling.owners % len(self.placement().workers))
 
-    def _place(self, demand: Demand) -> Placement:
+    def _resources(self) -> Resources:
         # A matrix that is too large for a few GPUs is assumed to fit, as a baseline needs.
         capacity = max(_CAPACITY, 2 * self.nbytes // self.workers + 1)
         devices = {str(i): Device() for i in range(self.workers)}
@@ -59,7 +62,9 @@ class Case(NamedTuple):
             devices = {w: Device(str(int(w) // GPUS_PER_HOST), w, fast) for w in devices}
         else:
             capacity = _CAPACITY // self.workers
-        placement = place(Resources("cuda", devices, capacity, self.grid), demand, None)
+        return Resources("cuda", devices, capacity, self.grid)
+
+    def _with_block(self, placement: Placement) -> Placement:
         return placement._replace(block=self.block or placement.block)
 
 

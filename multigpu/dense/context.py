@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from multigpu.errors import unless_closed
 from multigpu.runtime.data.arrays import asarray
 from multigpu.runtime.data.operands import common_dtype, is_dask
 from multigpu.runtime.execution.executor import Executor, executor_of
-from multigpu.runtime.execution.placement import Demand, Placement, place
+from multigpu.runtime.execution.placement import Demand, Placement, Style, place
 from multigpu.runtime.execution.plan import Handle, Plan, Source
 from multigpu.runtime.monitoring.activity import current
 from multigpu.runtime.monitoring.telemetry import NO_WORK, flops_in
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
     """Its memory at the peak, in matrices of that shape."""
     flops: float
     """Its flops in real arithmetic, by which progress is shown."""
-    style: Literal["cubic", "everywhere", "tall", "in place"] = "cubic"
+    style: Style = "cubic"
 
 
 class Result(NamedTuple):
@@ -150,7 +150,7 @@ class Context(NamedTuple):
             largest = max(sources, key=lambda x: math.prod(map(sum, x.chunks)), default=None)
             holders = [holder for _, holder in largest.blocks.values()] if largest else []
             nbytes = max(cost.matrices, 1) * math.prod(cost.shape) * self.dtype.itemsize
-            demand = Demand(cost.shape, nbytes, cost.style)
+            demand = Demand(cost.shape, nbytes, cost.style, flops_in(self.dtype, cost.flops))
             placement = place(plan.resources, demand, self.block, holders)._replace(whole=whole)
             return placement, [None] * len(placement.workers)
         if kept.context.executor.backend is self.executor.backend:

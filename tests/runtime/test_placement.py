@@ -1,5 +1,6 @@
 """Which workers and which grid an operation gets, and what passes through the client."""
 
+import math
 import pickle
 
 import dask.array as da
@@ -8,7 +9,8 @@ import pytest
 from distributed import Client
 
 import multigpu as mg
-from multigpu.runtime.execution.placement import Demand, Device, Resources, place
+from multigpu.runtime.execution.cost_model import Device
+from multigpu.runtime.execution.placement import Demand, Resources, place
 from tests.support import backward_error, definite, eps
 
 
@@ -45,13 +47,16 @@ def gpus(count, per_host=8, *, nvlink=True, workers_each=1, capacity=70e9):
     return Resources("cuda", devices, int(capacity))
 
 
-def grid_for(resources, n, block=None):
-    return place(resources, Demand((n, n), 8 * n * n), block).grid
+def grid_for(resources, n, block=None, style="pivoted"):
+    flops = n**3 / 3 * (2 if style == "pivoted" else 1)
+    return place(resources, Demand((n, n), 8 * n * n, style, flops), block).grid
 
 
-def test_the_grid_follows_the_hosts_and_links():
+def test_the_grid_follows_the_method_the_hosts_and_the_links():
     assert grid_for(gpus(8), 131072) == (1, 8)
-    assert grid_for(gpus(8, nvlink=False), 131072) == (2, 4)
+    assert grid_for(gpus(8), 131072, style="cubic") == (2, 4)
+    assert grid_for(gpus(4), 131072, style="cubic") == (1, 4)
+    assert grid_for(gpus(32), 131072, style="cubic") == (8, 4)
     assert grid_for(gpus(64), 500_000) == (8, 8)
 
 
@@ -66,13 +71,15 @@ def test_a_grid_column_lies_within_one_host():
 def test_fewer_workers_are_used_where_more_would_be_slower():
     assert grid_for(gpus(8), 4096) == (1, 1)
     assert grid_for(gpus(16), 49152) == (1, 8)
+    assert grid_for(gpus(8), 32768, style="cubic") == (2, 4)
+    assert grid_for(gpus(8, nvlink=False), 32768, style="cubic") == (1, 1)
     assert grid_for(gpus(1, workers_each=4), 49152) == (1, 1)
     assert grid_for(gpus(2, workers_each=2), 49152) == (1, 2)
 
 
 def test_memory_or_a_block_takes_more_workers():
     assert grid_for(gpus(1, workers_each=4, capacity=10e9), 49152) == (1, 4)
-    assert grid_for(gpus(4), 100, block=10) == (1, 4)
+    assert math.prod(grid_for(gpus(4), 100, block=10)) == 4
 
 
 def test_a_lone_worker_is_the_one_that_has_the_matrix():

@@ -90,7 +90,7 @@ def factor(grid: Grid, a: Tiled, dtype: DType | None = None) -> Triangles:
 
 
 def cost_of(shape: tuple[int, int]) -> Cost:
-    return Cost(shape, 1, cubic_flops(shape, 2 / 3))
+    return Cost(shape, 1, cubic_flops(shape, 2 / 3), "pivoted")
 
 
 def _lower(grid: Grid, kept: Triangles) -> Output:

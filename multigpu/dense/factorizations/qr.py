@@ -32,7 +32,8 @@ def factor(grid: Grid, a: Tiled, name: str = "a") -> Reflections | Tree:
 
 
 def cost_of(shape: tuple[int, int], block: int | None) -> Cost:
-    return Cost(shape, 1, cubic_flops(shape, 4 / 3), "tall" if is_tall(shape, block) else "cubic")
+    tall = is_tall(shape, block)
+    return Cost(shape, 1, cubic_flops(shape, 4 / 3), "tall" if tall else "pivoted")
 
 
 def _conjugate(x: Array) -> Array:

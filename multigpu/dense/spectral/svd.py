@@ -91,7 +91,9 @@ def cost_of(context: Context, shape: tuple[int, int]) -> Cost:
     of_square = (0 if fits else polar.MATRICES) * k / max(m, 1)
     flops = 6 * m * k**2 + (14 if fits else 2 * polar.SPLIT_FLOPS) * k**3
     tall = is_tall((m, k), context.block)
-    return Cost((m, k), 1 + of_square, flops, "tall" if tall else "cubic" if fits else "everywhere")
+    return Cost(
+        (m, k), 1 + of_square, flops, "tall" if tall else "pivoted" if fits else "everywhere"
+    )
 
 
 def _decompose(context: Context, a: Array, *, vectors: bool) -> tuple[Array, Array, Array]:

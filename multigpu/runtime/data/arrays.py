@@ -24,7 +24,7 @@ from multigpu.runtime.data.regions import (
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.graph import GraphPlan
 from multigpu.runtime.execution.immediate import ProcessExecutor
-from multigpu.runtime.execution.placement import Demand, chunk_count, place
+from multigpu.runtime.execution.placement import chunk_count, place_square
 from multigpu.runtime.execution.plan import CLIENT, Chunks, Plan
 from multigpu.runtime.monitoring.telemetry import Work
 
@@ -92,7 +92,7 @@ def _target_chunks(x: Array, chunks: Any, plan: Plan) -> tuple[Chunks, list[str]
     if not (isinstance(chunks, str) and chunks == "auto"):
         return normalize_chunks(chunks, x.shape, dtype=x.dtype), None
     if x.ndim == 2 and x.shape[0] == x.shape[1] > 0:
-        placement = place(plan.resources, Demand(x.shape, 2 * x.nbytes), None)
+        placement = place_square(plan.resources, len(x), x.nbytes)
         starts = range(0, len(x), placement.block)
         widths = tuple(min(placement.block, len(x) - start) for start in starts)
         owners = [placement.workers[placement.column_owner(j)] for j in range(len(widths))]

@@ -21,7 +21,8 @@ from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster.plugin import ask, run_task
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import is_dask
-from multigpu.runtime.execution.placement import Device, Resources
+from multigpu.runtime.execution.cost_model import Device
+from multigpu.runtime.execution.placement import Resources
 from multigpu.runtime.execution.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
 from multigpu.runtime.execution.ranks import Rank, loop
 from multigpu.runtime.execution.supervisor import (

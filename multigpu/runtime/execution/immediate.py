@@ -16,7 +16,8 @@ from multigpu.backend.protocol import Array, Backend, BackendName, DType
 from multigpu.errors import OutOfMemoryError
 from multigpu.runtime.comm.communicator import Communicator
 from multigpu.runtime.data.operands import is_dask
-from multigpu.runtime.execution.placement import Device, Resources
+from multigpu.runtime.execution.cost_model import Device
+from multigpu.runtime.execution.placement import Resources
 from multigpu.runtime.execution.plan import (
     CHECKED_BYTES,
     UNLIMITED,

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from multigpu.backend.protocol import BackendName
 from multigpu.runtime.comm.communicator import GridShape
+from multigpu.runtime.execution.cost_model import Device, fastest_grids, is_one_fast_host
 
 LOPSIDED = 8
 """From this ratio of its sides, a matrix is cut along the longer one alone."""
@@ -16,19 +17,12 @@ WORTH_SPREADING = 2**22
 
 _CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**30}
 _COLUMNS_PER_CPU = 512
-_GPU_FLOPS, _NVLINK_RATE, _NETWORK_RATE = 45e12, 300e9, 12e9
-_SECONDS_PER_RUN, _SECONDS_PER_COLUMN = 0.02, 2e-6
-"""What several GPUs pay to start together, and to wait for each other's panels."""
 _BLOCKS_PER_RANK = 16
 """With fewer block columns each, the ranks of a row have unequal work."""
 
-
-class Device(NamedTuple):
-    """Workers with equal devices share one."""
-
-    host: str = ""
-    name: str = ""
-    fast_links: bool = False
+Style = Literal["cubic", "pivoted", "everywhere", "tall", "in place"]
+"""Cubic work gets as many workers as pay, and so does pivoted work, whose panels are each factored
+on one rank. Tall and in-place work runs where its data is."""
 
 
 class Resources(NamedTuple):
@@ -45,8 +39,8 @@ class Demand(NamedTuple):
 
     shape: tuple[int, int]
     nbytes: float = 0
-    style: Literal["cubic", "everywhere", "tall", "in place"] = "cubic"
-    """Cubic work gets as many workers as pay. Tall and in-place work runs where its data is."""
+    style: Style = "cubic"
+    flops: float = 0
 
 
 class Placement(NamedTuple):
@@ -86,15 +80,20 @@ def place(
     if demand.style in ("tall", "in place"):
         grid = (len(workers), 1) if demand.style == "tall" else (1, len(workers))
     else:
-        grid = _grid(devices)
+        grid = _estimates(demand, devices)[-1][1]
     grid, size = resources.grid or grid, max(demand.shape)
-    width = _block(resources.backend, demand.shape[1], grid, len(set(devices)))
+    width = _block(resources.backend, demand.shape[1], grid, devices)
     if everywhere:
         width = min(width, max(1, -(-size // (2 * max(grid)))))
     asked = bool(block or resources.grid)
     return Placement(
         tuple(workers), grid, block or width, resources.backend, resources.capacity, asked
     )
+
+
+def place_square(resources: Resources, n: int, nbytes: int) -> Placement:
+    """Place a matrix whose use is not known yet as LU would, with room for its factor."""
+    return place(resources, Demand((n, n), 2 * nbytes, "pivoted", 2 / 3 * n**3), None)
 
 
 def _workers(
@@ -106,7 +105,7 @@ def _workers(
 ) -> list[str]:
     lying = [worker for worker in workers if worker in set(holders)]
     least = min(len(workers), max(1, math.ceil(demand.nbytes / resources.capacity)))
-    if demand.style != "cubic":
+    if demand.style in ("tall", "in place"):
         large = demand.nbytes > WORTH_SPREADING
         if block or (large and len(lying) < least):
             return workers
@@ -119,41 +118,22 @@ def _workers(
         # A second worker on a GPU adds no speed, so it takes part only for its memory.
         apart = list({resources.devices[w]: w for w in reversed(workers)}.values())
         workers = [w for w in workers if w in apart] if least <= len(apart) else workers
-        devices = [resources.devices[worker] for worker in workers]
-        counts = range(least, len(workers) + 1) if least <= len(apart) else [len(workers)]
-        count = min(counts, key=lambda count: _seconds(demand.shape, devices[:count]))
+        estimates = _estimates(demand, [resources.devices[worker] for worker in workers])
+        count = math.prod(min(estimates[least - 1 if least <= len(apart) else -1 :])[1])
     return lying[:1] if count == 1 and lying else workers[:count]
 
 
-def _is_one_fast_host(devices: Sequence[Device]) -> bool:
-    one_host = len({device.host for device in devices}) == 1
-    return one_host and (len(set(devices)) == 1 or all(device.fast_links for device in devices))
+def _estimates(demand: Demand, devices: Sequence[Device]) -> list[tuple[float, GridShape]]:
+    if len(set(devices)) == 1:  # No link is between them, and one row needs the fewest messages.
+        return [(0, (1, count + 1)) for count in range(len(devices))]
+    return fastest_grids(demand.shape, demand.flops, demand.style == "pivoted", devices)
 
 
-def _grid(devices: Sequence[Device]) -> GridShape:
-    """One row needs the fewest messages, and a square the fewest bytes."""
-    count = len(devices)
-    if _is_one_fast_host(devices):
-        return 1, count
-    rows = max(p for p in range(1, math.isqrt(count) + 1) if count % p == 0)
-    return rows, count // rows
-
-
-def _seconds(shape: tuple[int, int], devices: Sequence[Device]) -> float:
-    """Estimate a factorization's time roughly, to compare numbers of GPUs."""
-    (p, q), entries = _grid(devices), math.prod(shape)
-    computing = entries * min(shape) / 2 / (p * q * _GPU_FLOPS)
-    if len(devices) == 1:
-        return computing
-    rate = _NVLINK_RATE if _is_one_fast_host(devices) else _NETWORK_RATE
-    moving = 4 * entries * (p + q - 2) / (p * q) / rate
-    waiting = _SECONDS_PER_RUN + min(shape) * _SECONDS_PER_COLUMN
-    return max(computing, moving) + min(computing, moving) / 4 + waiting
-
-
-def _block(backend: BackendName, n: int, grid: GridShape, devices: int) -> int:
+def _block(backend: BackendName, n: int, grid: GridShape, devices: Sequence[Device]) -> int:
     if backend == "cpu":
         return 256 if n < 4096 else 512
-    if devices == 1:
-        return 4096 if grid == (1, 1) and n >= 40960 else 2048
-    return 2048 if n >= 2048 * _BLOCKS_PER_RANK * max(grid) else 1024
+    if len(set(devices)) == 1:
+        return 4096 if n >= 65536 else 2048
+    # On a slow link, a narrower panel also leaves less of its broadcast uncovered.
+    blocks = _BLOCKS_PER_RANK * max(grid) * (1 if is_one_fast_host(devices) else 1.5)
+    return 2048 if n >= 2048 * blocks else 1024

@@ -15,12 +15,13 @@ from multigpu.runtime.comm.communicator import Communicator, GridShape
 from multigpu.runtime.comm.mailbox import Mailbox
 from multigpu.runtime.comm.messages import MessageTransport
 from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.execution.cost_model import Device
 from multigpu.runtime.execution.immediate import (
     ImmediatePlan,
     ProcessExecutor,
     local_recorder,
 )
-from multigpu.runtime.execution.placement import Device, Resources
+from multigpu.runtime.execution.placement import Resources
 from multigpu.runtime.execution.plan import CLIENT, UNLIMITED, Handle, Source
 from multigpu.runtime.monitoring.progress import Progress
 from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work
