@@ -54,3 +54,14 @@ def test_examples_in_docstrings_are_right(no_cluster, name):
 
 def test_the_published_tables_are_the_recorded_results():
     assert tables.PAGE.read_text() == tables.updated_page()
+
+
+def test_the_excerpts_in_the_manual_are_the_code():
+    def unindented(text):
+        return re.sub(r"^ +", "", text, flags=re.M)
+
+    files = *ROOT.glob("multigpu/dense/**/*.py"), *ROOT.glob("tests/dense/*.py")
+    code = unindented("".join(path.read_text() for path in files))
+    excerpts = [x for p in PAGES for x in re.findall(r"```py\n(.*?)```", p.read_text(), re.DOTALL)]
+    assert excerpts
+    assert [x for x in excerpts if unindented(x) not in code] == []
