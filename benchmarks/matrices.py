@@ -10,6 +10,8 @@ import cupy
 import numpy as np
 
 import multigpu as mg
+from multigpu.runtime.execution.executor import executor_of
+from multigpu.runtime.execution.placement import place_square
 
 
 @cache
@@ -49,7 +51,9 @@ class Matrix(NamedTuple):
 
     def on_workers(self) -> Any:
         """Square, in the layout of the factorizations."""
-        return mg.asarray(self.lazy((self.rows, 2048)))
+        resources = executor_of(self.lazy(self[:2])).resources()
+        block = place_square(resources, self.rows, 8 * self.rows**2).block
+        return mg.asarray(self.lazy((self.rows, block)))
 
     def _strips(self) -> Iterator[Any]:
         step = 2**25 // self.columns

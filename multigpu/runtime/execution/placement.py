@@ -82,7 +82,7 @@ def place(
     else:
         grid = _estimates(demand, devices)[-1][1]
     grid, size = resources.grid or grid, max(demand.shape)
-    width = _block(resources.backend, demand.shape[1], grid, devices)
+    width = _block(resources, demand.shape[1], grid, devices)
     if everywhere:
         width = min(width, max(1, -(-size // (2 * max(grid)))))
     asked = bool(block or resources.grid)
@@ -129,11 +129,13 @@ def _estimates(demand: Demand, devices: Sequence[Device]) -> list[tuple[float, G
     return fastest_grids(demand.shape, demand.flops, demand.style == "pivoted", devices)
 
 
-def _block(backend: BackendName, n: int, grid: GridShape, devices: Sequence[Device]) -> int:
-    if backend == "cpu":
+def _block(resources: Resources, n: int, grid: GridShape, devices: Sequence[Device]) -> int:
+    if resources.backend == "cpu":
         return 256 if n < 4096 else 512
     if len(set(devices)) == 1:
-        return 4096 if n >= 65536 else 2048
+        # Workers that share a GPU wait for each message, so they gain sooner from fewer steps.
+        large = n >= (65536 if len(devices) == 1 else 16384)
+        return 4096 if large and 64 * 4096 * n <= resources.capacity else 2048
     # On a slow link, a narrower panel also leaves less of its broadcast uncovered.
     blocks = _BLOCKS_PER_RANK * max(grid) * (1 if is_one_fast_host(devices) else 1.5)
     return 2048 if n >= 2048 * blocks else 1024
