@@ -210,11 +210,11 @@ def whole_columns(placement: Placement, shape: tuple[int, int]) -> Distribution:
 def in_strips(
     placement: Placement, shape: tuple[int, int], dtype: DType, others: Sequence[Tiling] = ()
 ) -> Distribution | None:
-    """Return strips along a lopsided matrix's long side, like those of another matrix if any."""
+    """Return strips along a lopsided matrix's long side, like another oblong matrix's if any."""
     short, long = sorted(shape)
     if placement.whole or not short or long < LOPSIDED * short:
         return None
-    alike = (t for other in others for t in (other, other.T) if t.shape[0] == long)
+    alike = (t for other in others for t in (other, other.T) if long == t.shape[0] > t.shape[1])
     axis = next(filter(None, (tiling.strips(len(placement.workers)) for tiling in alike)), None)
     nbytes, tall = math.prod(shape) * dtype.itemsize, shape[0] == long
     small = nbytes <= WORTH_SPREADING and not (placement.asked and placement.grid[1] == 1)
