@@ -51,7 +51,8 @@ def gaussian_process(n: int, workers: int) -> Problem:
     placed = mg.asarray(times, chunks=width)
     shape = {"new_axis": 0, "chunks": ((n,), *placed.chunks), "meta": placed._meta[None]}
     kernel = mg.asarray(placed.map_blocks(_covariances, times, **shape))
-    block = None if kernel.numblocks[1] >= 2 * workers else math.ceil(n / (2 * workers))
+    # A block is given so that every worker takes part, even where fewer would be faster.
+    block = min(kernel.chunksize[1], math.ceil(n / (2 * workers)))
 
     def residual(weights: Array) -> float:
         fitted = mg.to_numpy((kernel * weights[:, None]).sum(axis=0))
