@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import multigpu as mg
@@ -104,22 +103,26 @@ def _exact_rcond() -> float:
 
 def through_dask() -> Iterator[dict]:
     yield _products()
-    peers: dict[str, Any] = {"rcond": _exact_rcond()}
+    peers, rcond = dict[str, Any](), _exact_rcond()
     for name, n in LARGE.items():
         peers[name] = PEERS[name], _theirs(name, _matrix(name, n).whole())
         free_gpu_memory()
 
-    for workers, grids in ((1, [(1, 1)]), (4, [(1, 4), (2, 2)])):
-        with workers_on_one_gpu(workers) as cluster:
-            for grid in grids:
-                with cluster.using(workers, grid=grid) if workers > 1 else nullcontext():
-                    yield from _on_grid(cluster, grid, peers)
+    with workers_on_one_gpu(1) as cluster:
+        yield from _factorizations(cluster, "1 worker", peers)
+        yield from _with_a_kept_factor("1 worker", rcond)
+    with workers_on_one_gpu(4) as cluster:
+        yield from _with_a_kept_factor("4 workers sharing the GPU, grid not given", rcond)
+        for p, q in ((1, 4), (2, 2)):
+            with cluster.using(4, grid=(p, q)):
+                who = f"4 workers sharing the GPU as {p}×{q}"
+                yield from _factorizations(cluster, who, peers)
+                yield from _with_a_kept_factor(who, rcond)
 
 
-def _on_grid(cluster: mg.Cluster, grid: tuple[int, int], peers: dict[str, Any]) -> Iterator[dict]:
+def _factorizations(cluster: mg.Cluster, who: str, peers: dict[str, Any]) -> Iterator[dict]:
     """One worker's times become the peers of the grids."""
-    alone = grid == (1, 1)
-    who = "1 worker" if alone else f"4 workers sharing the GPU as {grid[0]}×{grid[1]}"
+    alone = len(cluster.devices) == 1
     for name, n in LARGE.items():
         a = _matrix(name, n).on_workers()
         timing, note = _ours(name, a, before=settle), f"{_spare_memory(cluster, name, a):.1f} GiB"
@@ -127,10 +130,12 @@ def _on_grid(cluster: mg.Cluster, grid: tuple[int, int], peers: dict[str, Any]) 
         peers[name] = ("itself on 1 worker", timing) if alone else peers[name]
         del a
         time.sleep(0.2)
+
+
+def _with_a_kept_factor(who: str, exact_rcond: float) -> Iterator[dict]:
     matrix, b = _matrix("LU", KEPT), matrices.right_hand_side(KEPT)
     with mg.LU(matrix.on_workers()) as factor:
         timing = measure(lambda: factor.solve(b), matrix.backward_error, repeats=15)
         yield row(f"solve with a kept LU, n={KEPT}, {who}", timing, None, None)
-        exact = peers["rcond"]
-        timing = measure(factor.rcond, lambda rcond: abs(rcond / exact - 1), repeats=7)
+        timing = measure(factor.rcond, lambda rcond: abs(rcond / exact_rcond - 1), repeats=7)
         yield row(f"rcond, n={KEPT}, {who}", timing, None, None)
