@@ -1,7 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import multigpu as mg
+from multigpu.backend.select import CPU
+from multigpu.dense.matrix import paging
+from tests.conftest import on_threads
 from tests.support import is_near, random, wide
 
 
@@ -74,3 +79,26 @@ def test_wrong_shapes_are_both_named(shapes):
     with pytest.raises(ValueError, match="their shapes are") as caught:
         mg.matmul(*map(np.ones, shapes))
     assert f"{shapes[0]} and {shapes[1]}" in str(caught.value)
+
+
+def test_a_host_operand_is_uploaded_before_the_streams_read_it(monkeypatch):
+    fetch, late = paging.Pager.fetch, []
+
+    def watched(self, slab, dtype, *, write):
+        late.append(slab.device is None)
+        return fetch(self, slab, dtype, write=write)
+
+    monkeypatch.setattr(paging.Pager, "fetch", watched)
+    # Like a GPU's, this backend does not take a NumPy array for one of its own.
+    monkeypatch.setattr(CPU, "xp", SimpleNamespace(**{**vars(np), "ndarray": np.recarray}))
+    a, b = random((400, 8)), random((8, 8), seed=1)
+    with on_threads((1, 1)):
+        assert is_near(mg.matmul(mg.asarray(a, chunks=(100, 8)), b), a @ b, float)
+    assert late and not any(late)
+
+
+def test_one_worker_multiplies_one_chunk_in_steps():
+    a = random((64, 64))
+    with on_threads((1, 1)), mg.trace() as t:
+        assert is_near(mg.matmul(*[mg.asarray(a, chunks=-1)] * 2, block=16), a @ a, float)
+    assert set(t.to_frame().query("task == 'update'").step) == {0, 1, 2, 3}

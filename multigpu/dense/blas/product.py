@@ -31,7 +31,10 @@ def product(
         return combine(grid, (m, n))
     larger = left.tiling() if m >= n else right.tiling().T
     small = 4 * grid.size * m * n <= k * max(m, n)
-    if small and not grid.placement.whole and not (max(m, n) >= k and larger.strips(grid.size)):
+    if grid.placement.whole:
+        with grid.task("matmul", "partial"):
+            return _summa(grid, left, right, grid.distribution((m, n)))
+    if small and not (max(m, n) >= k and larger.strips(grid.size)):
         inner = rows_as_they_lie(grid.placement, larger.T, k * max(m, n) * grid.dtype.itemsize)
         return _by_inner(grid, left, right, inner)
     return _summa(grid, left, right, grid.distribution((m, n), larger))
@@ -47,6 +50,8 @@ def _summa(grid: Grid, left: Term, right: Term, distribution: Distribution) -> D
     b = conformed(grid, right, Distribution(down, columns))
     c = DistributedMatrix.empty(grid, distribution)
     edges = {*across.edges, *down.edges, *(a.column_cuts if grid.size == 1 else ())}
+    if not grid.placement.whole:  # Each step shows progress, and is a chance to cancel.
+        edges.update(range(0, k, block))
     for step in steps_over(c, "matmul", [slice(*ends) for ends in pairwise(sorted(edges))]):
         with step.task("broadcast"):
             of_a = None if by_rows and columns.parts == 1 else _block_column(a, step.span)
@@ -94,12 +99,12 @@ def _by_inner(grid: Grid, left: Term, right: Term, inner: Axis) -> DistributedMa
     a = conformed(grid, left, Distribution.of_columns(m, inner))
     b = conformed(grid, right, Distribution.of_rows(inner, n))
     total = grid.backend.xp.zeros((m, n), grid.dtype, order="F")
-    with grid.task("matmul", "partial"):
-        for ends in pairwise(sorted({*a.column_cuts, *b.row_cuts})):
+    for ends in pairwise(sorted({*a.column_cuts, *b.row_cuts})):
+        with grid.task("matmul", "partial"):
             x, y = a.local(slice(0, m), slice(*ends)), b.local(slice(*ends), slice(0, n))
             multiply(grid.backend, x, y, 1, total)
-        grid.world.allreduce(total)
-    return combine(grid, (m, n), Term(Chunked.replicated(total)))
+    with grid.task("matmul", "total", nbytes=total.nbytes):
+        return combine(grid, (m, n), Term(Chunked.replicated(grid.world.allreduce(total))))
 
 
 def multiply(backend: Backend, a: Array, b: Array, beta: int, out: Array) -> None:

@@ -108,7 +108,10 @@ def in_place(grid: Grid, term: Term, distribution: Distribution) -> DistributedM
     slabs = []
     for cell in product(own_rows, own_columns):
         slab, piece = Slab(down.within(cell[0], p), across.within(cell[1], q)), term.piece(cell)
-        setattr(slab, "device" if isinstance(piece, grid.backend.xp.ndarray) else "host", piece)
+        if grid.paged and not isinstance(piece, grid.backend.xp.ndarray):
+            slab.host = piece
+        else:  # An upload at the first use would not be ordered with the other streams' reads.
+            slab.device = grid.backend.asarray(piece)
         slabs.append(slab)
     cuts = (
         [0, *(down.local(span.stop, p) for span in own_rows)],
