@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ class Step:
         self._operation, self._latest = operation, latest
         self._keep: list[object] = []
         self._ends: list[Event] = []
-        self._postponed: Callable[[Sequence[Event]], None] | None = None
+        self._postponed: tuple[Any, ...] = ()
 
     @property
     def on_diagonal(self) -> bool:
@@ -107,8 +106,8 @@ class Step:
         before the other products, so that the next panel's messages do not wait behind them.
         """
         if self.earlier and self.earlier._postponed:
-            self.earlier._postponed(self._ends[:1])
-            self.earlier._postponed = None
+            self.earlier._update_rest(self._ends[:1], *self.earlier._postponed)
+            self.earlier._postponed = ()
         self.earlier = None
         if self._latest is None:
             pieces = self._pieces(self.trailing)
@@ -116,14 +115,14 @@ class Step:
                 for piece in pieces:
                     self._update(apply, prepare, piece)
             return
-        rest = partial(self._update_rest, apply, prepare, self._latest, self._ends[-1:])
+        rest = apply, prepare, self._latest, self._ends[-1:]
         for piece in self._pieces(slice(self.trailing.start, self.ahead)):
             with self.task("update", "panel", [self._latest[piece.slab]], self._bytes([piece])):
                 self._update(apply, prepare, piece)
         if self.postpones:
             self._postponed = rest
         else:
-            rest([])
+            self._update_rest([], *rest)
 
     def _update(self, apply: Apply, prepare: Prepare | None, piece: Piece) -> None:
         x = self.a.local(piece.rows, piece.columns, write=True)
@@ -131,11 +130,11 @@ class Step:
 
     def _update_rest(
         self,
+        after: Sequence[Event],
         apply: Apply,
         prepare: Prepare | None,
         latest: dict[int, Event],
         broadcast: Sequence[Event],
-        after: Sequence[Event],
     ) -> None:
         a, backend = self.a, self.a.backend
         pieces = self._pieces(slice(max(self.ahead, self.trailing.start), self.trailing.stop))
@@ -210,7 +209,10 @@ def _confer(a: DistributedMatrix, lower: bool, finished: Sequence[Step]) -> None
     if a.grid.world.allreduce(np.array([int(own is not None)]), largest=True)[0]:
         errors = dict(filter(None, a.grid.world.allgather_objects(own)))
         _draw(a, lower, finished=min(errors))
-        raise a.grid.failure(errors[min(errors)])
+        # The traceback will hold these frames, and a cycle through it would keep the matrix.
+        for step in finished:
+            step.error = own = None
+        raise a.grid.failure(errors.pop(min(errors)))
 
 
 def steps_over(x: DistributedMatrix, operation: str, spans: Sequence[slice]) -> Iterator[Step]:

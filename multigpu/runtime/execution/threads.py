@@ -118,5 +118,6 @@ class _ThreadPlan(ImmediatePlan):
         with ThreadPoolExecutor(len(args)) as threads:
             results = list(threads.map(run, members, args.values()))
         if errors:
-            raise errors[0]
+            del errors[1:]  # Their tracebacks refer to this list.
+            raise errors.pop()
         return results
