@@ -10,7 +10,8 @@ import numpy as np
 
 import multigpu as mg
 from benchmarks.harness import measure
-from multigpu.dense.context import Context, Cost
+from multigpu.dense.context import Context
+from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.run import Output
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor

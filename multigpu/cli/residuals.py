@@ -13,7 +13,8 @@ from multigpu.dense.blas.measures import (
     read,
 )
 from multigpu.dense.blas.product import product
-from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.chunks import Chunked
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled

@@ -10,6 +10,7 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, DType
 from multigpu.dense import run
+from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.chunks import Operand, deliver, tiling_of
 from multigpu.dense.matrix.distribution import Tiling, in_strips, whole_columns
 from multigpu.dense.run import Job, Output, State
@@ -17,25 +18,10 @@ from multigpu.errors import unless_closed
 from multigpu.runtime.data.arrays import asarray
 from multigpu.runtime.data.operands import common_dtype, is_dask
 from multigpu.runtime.execution.executor import Executor, executor_of
-from multigpu.runtime.execution.placement import Demand, Placement, Style, place
+from multigpu.runtime.execution.placement import Demand, Placement, place
 from multigpu.runtime.execution.plan import Handle, Plan, Source
 from multigpu.runtime.monitoring.activity import current
 from multigpu.runtime.monitoring.telemetry import NO_WORK, flops_in
-
-_PANELS = 6
-"""A rank's buffers for the panels in flight take about so many of its block columns."""
-
-
-class Cost(NamedTuple):
-    """What a run will take, roughly, beside its results."""
-
-    shape: tuple[int, int]
-    """The shape of its main matrix."""
-    matrices: float
-    """Its memory at the peak, in matrices of that shape."""
-    flops: float
-    """Its flops in real arithmetic, by which progress is shown."""
-    style: Style = "cubic"
 
 
 class Result(NamedTuple):
@@ -91,18 +77,18 @@ class Context(NamedTuple):
                 for source, x in zip(sources, operands, strict=True)
             ]
             tilings = [*(self.state.tilings if self.state else ()), *(x.tiling for x in inputs)]
+            largest = sorted(tilings, key=lambda tiling: -math.prod(tiling.shape))[:1]
             shapes = [(each.shape[0], math.prod(each.shape[1:])) for each in results]
             targets = [
                 (
-                    in_strips(placement, shape, dtype, tilings) or whole_columns(placement, shape),
+                    in_strips(placement, shape, dtype, largest) or whole_columns(placement, shape),
                     dtype,
                 )
                 for shape, dtype in zip(shapes, dtypes, strict=True)
             ]
-            entries = sum(map(math.prod, shapes))
-            if placement.grid[0] > 1:  # Results and operands are in columns, so they are copied.
-                entries += max(entries, sum(x.size for x in operands) * (not cost.matrices))
-            need, crowded = self._reserve(plan, placement, cost, entries)
+            need, at_once = cost.bytes_on_a_rank(placement, self.dtype, inputs, shapes)
+            roomy = plan.reserve(dict.fromkeys(workers, need), at_once=at_once)
+            crowded = not roomy or self._state_is_away()
             chunks = [
                 deliver(plan, source, x.tiling, workers, by_key=crowded)
                 for source, x in zip(sources, inputs, strict=True)
@@ -162,20 +148,12 @@ class Context(NamedTuple):
         )
         return placement, [plan.send(State.of(state.value, on_host=True), to=worker)]
 
-    def _reserve(
-        self, plan: Plan, placement: Placement, cost: Cost, results: int
-    ) -> tuple[int, bool]:
-        """Return each rank's bytes, and whether they are not free. Refuse what fits nowhere."""
-        (rows, columns), ranks, size = cost.shape, len(placement.workers), self.dtype.itemsize
-        entries = cost.matrices * rows * columns + results
-        panel = rows / placement.grid[0] * min(columns, placement.block)
-        panels = int(size * _PANELS * panel) * (columns > placement.block and not placement.whole)
-        panels *= entries > panel  # A few right-hand sides leave the panels where they are.
-        need = int(size * entries / ranks) + panels * (ranks > 1)
-        roomy = plan.reserve(dict.fromkeys(placement.workers, need), at_once=panels)
+    def _state_is_away(self) -> bool:
+        """Whether the kept state must first be brought to the device."""
         kept = self.state
-        away = kept and (kept.on_host or kept.context.executor.backend is not self.executor.backend)
-        return need, bool(away) or not roomy
+        return bool(
+            kept and (kept.on_host or kept.context.executor.backend is not self.executor.backend)
+        )
 
 
 class Kept:

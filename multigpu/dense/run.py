@@ -130,7 +130,7 @@ def _chunks(
     result = Chunked.replicated(result) if isinstance(result, np.ndarray) else result
     if not (isinstance(result, DistributedMatrix) and result.is_stored_as(distribution, dtype)):
         term = result if isinstance(result, Term) else Term(result)
-        result = combine(grid, distribution, term, dtype=dtype)
+        result = combine(grid, distribution, term, dtype=dtype, task="extract")
     if not grid.paged:
         return [result.array(slab) for slab in result.slabs]
     for slab in result.slabs:

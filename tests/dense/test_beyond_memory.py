@@ -1,5 +1,6 @@
 """Matrices larger than a worker's capacity: what is held at once, and what is refused."""
 
+import gc
 import weakref
 from collections import Counter
 
@@ -78,6 +79,56 @@ def test_a_tall_matrix_stays_in_its_rows(peaks):
     with on_threads((4, 1)):
         u, _, _ = mg.svd(a := mg.asarray(random((800, 10)), chunks=(100, 10)))
     assert u.chunks == a.chunks and peaks["slab"] <= 100 * 10
+
+
+def test_a_row_of_ranks_shares_a_tall_matrix(peaks):
+    with on_threads((1, 2)):
+        mg.LU(mg.asarray(random((400, 20)), chunks=(100, 20)))
+    assert max(peaks.values()) == 400 * 10
+
+
+@pytest.mark.parametrize(
+    ("operand", "pages"),
+    [
+        (lambda x: mg.asarray(x, chunks=(96, 2)), False),
+        (lambda x: mg.asarray(x, chunks=(24, 96)), True),
+        (lambda x: mg.asarray(x.astype("float32"), chunks=(96, 2)), True),
+    ],
+    ids=["in place", "other chunks", "other dtype"],
+)
+def test_a_product_counts_the_operands_that_it_must_copy(peaks, operand, pages):
+    x = np.round(8 * random((96, 96)))
+    with on_threads((1, 2), capacity=x.nbytes * 3 // 4):
+        assert is_near(mg.matmul(operand(x), mg.asarray(x, chunks=(96, 2)), block=2), x @ x, float)
+    assert {pager.budget is not None for pager in peaks if pager != "slab"} == {pages}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: mg.Cholesky(mg.asarray(a), block=2),
+        lambda a: mg.LU(mg.asarray(a), block=2),
+        lambda a: mg.LU(np.where(a < 0, np.nan, a)),
+        lambda a: mg.solve(np.sign(a), a[-1], assume_a="pos", precision="mixed"),
+    ],
+    ids=["indefinite", "overflow", "nan", "mixed"],
+)
+def test_a_failed_factorization_is_freed_without_the_collector(monkeypatch, call):
+    slabs, fetch, a = [], paging.Pager.fetch, np.eye(N)
+    a[:2, :2] = [[-1e308, 1e308], [1e308, 1e308]]
+
+    def watched(self, slab, dtype, *, write):
+        slabs.append(weakref.ref(slab))
+        return fetch(self, slab, dtype, write=write)
+
+    monkeypatch.setattr(paging.Pager, "fetch", watched)
+    gc.disable()
+    try:
+        with on_threads((1, 2)), pytest.raises(ValueError):
+            call(a)
+        assert slabs and not any(slab() for slab in slabs)
+    finally:
+        gc.enable()
 
 
 def test_a_block_spreads_a_product_with_a_vector(team):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from multigpu.backend.protocol import LOWER, STRICTLY_UPPER, WHOLE
 from multigpu.dense.blas.combination import combine
-from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.distribution import Axis
 from multigpu.dense.matrix.redistribution import Term
 from multigpu.dense.run import Output

@@ -152,10 +152,10 @@ def test_a_grid_spreads_the_smallest_matrix(grid):
             assert is_near(f.solve(a), np.eye(n), float)
 
 
-def test_a_small_solution_is_one_chunk_however_the_matrix_is_cut():
+def test_a_small_solution_is_one_chunk_however_the_operands_are_cut():
     a, b = random((40, 40)), random(40)
     with on_threads((1, 3)), mg.LU(mg.asarray(a, chunks=(40, 4)), block=4) as f:
-        assert f.solve(b).chunks == ((40,),)
+        assert f.solve(b).chunks == f.solve(mg.asarray(b, chunks=10)).chunks == ((40,),)
 
 
 def test_a_square_grid_receives_a_quarter_of_the_matrix():

@@ -53,6 +53,23 @@ def test_single_calls_and_nested_traces(here):
     assert list(outer.to_frame().operation) == ["expm", "lu"]
 
 
+@pytest.mark.parametrize(
+    ("call", "names"),
+    [
+        (lambda a: mg.cholesky(a), "cholesky/whole extract/extract"),
+        (lambda a: mg.Cholesky(a).logdet(), "cholesky/whole summary/summarize"),
+        (lambda a: mg.solve(a, a[0]), "lu/whole solve/start solve/advance solve/result"),
+        (lambda a: mg.qr(a), "qr/load qr/panel solve/advance extract/extract"),
+        (lambda a: mg.matmul(a, a), "matmul/partial"),
+    ],
+)
+def test_dense_tasks_keep_their_names(no_cluster, call, names):
+    with mg.trace() as t:
+        call(definite(24))
+    frame = t.to_frame()
+    assert set(frame.operation + "/" + frame.task) >= set(names.split())
+
+
 def test_the_file_is_a_chrome_trace_and_the_plot_has_every_lane(team, tmp_path):
     with mg.trace() as t:
         mg.LU(mg.asarray(random((96, 96)), chunks=24), block=16)

@@ -23,6 +23,7 @@ def combine(
     diagonal: Any = None,
     below: int = 0,
     dtype: DType | None = None,
+    task: str = "combine",
 ) -> DistributedMatrix:
     """Return the sum of `terms`, and of a `diagonal` that starts in row `below`.
 
@@ -31,7 +32,7 @@ def combine(
     distribution = into if isinstance(into, Distribution) else grid.distribution(into)
     copies = bool(terms) and _is_plain(terms[0]) and _covers(terms[0], distribution.shape)
     out = DistributedMatrix.empty(grid, distribution, dtype, zeroed=not copies)
-    with grid.task("combine", "combine", nbytes=2 * out.nbytes):
+    with grid.task(task, task, nbytes=2 * out.nbytes):
         for i, term in enumerate(terms):
             (_copy if copies and not i else add)(term, out)
         if diagonal is not None:

@@ -12,7 +12,8 @@ from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.blas.measures import checked_copy, is_finite
 from multigpu.dense.blas.product import product
 from multigpu.dense.checks import check_block, check_stacks
-from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.dense.run import Output

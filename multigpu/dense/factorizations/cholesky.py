@@ -17,7 +17,8 @@ from multigpu.dense.blas.panels import Panel, broadcast_mirror, broadcast_panel,
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps
 from multigpu.dense.blas.sweeps import Sweep
 from multigpu.dense.checks import check_matrix
-from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations.factor import Factor, keeping
 from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
@@ -106,7 +107,8 @@ def _triangle(upper: bool, grid: Grid, kept: Triangles) -> Output:
 
 
 def _diagonal(grid: Grid, kept: Triangles) -> Output:
-    return Output(note=diagonal_of(kept.matrix))
+    with grid.task("summary", "summarize", nbytes=len(kept.matrix) * grid.dtype.itemsize):
+        return Output(note=diagonal_of(kept.matrix))
 
 
 def _factored_triangle(upper: bool, grid: Grid, a: Tiled) -> Output:

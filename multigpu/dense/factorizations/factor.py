@@ -12,7 +12,8 @@ import numpy as np
 from multigpu.backend.protocol import Array, DType, Trans
 from multigpu.batched.probes import warn_if_ill_conditioned
 from multigpu.dense.checks import check_sides
-from multigpu.dense.context import Context, Cost, Kept, Result, Returned, by_columns
+from multigpu.dense.context import Context, Kept, Result, Returned, by_columns
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations.triangles import Triangles
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled

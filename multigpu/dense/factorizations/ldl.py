@@ -11,7 +11,8 @@ import numpy as np
 
 from multigpu.backend.protocol import Array
 from multigpu.dense.checks import check_matrix, check_sides
-from multigpu.dense.context import Context, Cost, by_columns
+from multigpu.dense.context import Context, by_columns
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations import lu
 from multigpu.dense.factorizations.factor import Factor, keeping
 from multigpu.dense.factorizations.indefinite import Indefinite

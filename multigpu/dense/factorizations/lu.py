@@ -19,7 +19,8 @@ from multigpu.dense.blas.permutation import RowMoves
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps, panels_of
 from multigpu.dense.blas.sweeps import Sweep
 from multigpu.dense.checks import check_matrix
-from multigpu.dense.context import Context, Cost
+from multigpu.dense.context import Context
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations.factor import Factor, cubic_flops, keeping
 from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix

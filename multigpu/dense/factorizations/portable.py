@@ -13,7 +13,8 @@ from multigpu.backend.cpu.lapack import row_order
 from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, WHOLE, Array
 from multigpu.dense.blas.combination import add
 from multigpu.dense.blas.measures import diagonal_of, measure
-from multigpu.dense.context import Context, Cost
+from multigpu.dense.context import Context
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations import cholesky, lu
 from multigpu.dense.factorizations.explicit_qr import Explicit
 from multigpu.dense.factorizations.factor import Factor, keeping

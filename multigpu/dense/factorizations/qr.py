@@ -9,7 +9,8 @@ from multigpu.backend.protocol import Array, Trans
 from multigpu.batched import stacks
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.checks import check_matrix
-from multigpu.dense.context import Context, Cost, Result, by_columns
+from multigpu.dense.context import Context, Result, by_columns
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations.explicit_qr import Explicit
 from multigpu.dense.factorizations.factor import Factor, cubic_flops, keeping
 from multigpu.dense.factorizations.householder import Reflections

@@ -84,10 +84,11 @@ class Triangles(NamedTuple):
         count, checks = n if b is None else b.shape[1], bool(least_rcond and n)
         rides = checks and count <= _MOST_WITH_PROBES and are_few(self.matrix, count + PROBES)
         x = sides_for(self.matrix, (n, count + PROBES * rides), dtype)
-        if b is None:
-            add_diagonal(x, 1)
-        else:
-            load(b, "b", x)
+        with grid.task("solve", "start", nbytes=x.nbytes):
+            if b is None:
+                add_diagonal(x, 1)
+            else:
+                load(b, "b", x)
         if (zeros := np.flatnonzero(self.summary.diagonal == 0)).size:
             raise grid.failure(SingularMatrixError(zeros[0]))
         probes = probes_for(n, self.summary.norm, dtype) if checks else None
@@ -98,7 +99,8 @@ class Triangles(NamedTuple):
             return x, None
         probed = on_host(x, slice(count, x.shape[1])) if rides else self.on_host(probes, trans)
         rcond = self._rcond(probed, trans, least_rcond)
-        return part_of(x, slice(n), slice(count)) if rides else x, rcond
+        with grid.task("solve", "result", nbytes=2 * x.nbytes * rides):
+            return part_of(x, slice(n), slice(count)) if rides else x, rcond
 
     def sweep(self, x: DistributedMatrix, trans: Trans = "N") -> None:
         if trans == "N" and self.order is not None:

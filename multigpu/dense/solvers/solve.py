@@ -23,7 +23,8 @@ from multigpu.batched.probes import warn_if_ill_conditioned
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.blas.sweeps import Sweep
 from multigpu.dense.checks import check_matrix, check_sides
-from multigpu.dense.context import Context, Cost, Result, by_columns
+from multigpu.dense.context import Context, Result, by_columns
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations import cholesky, ldl, lu
 from multigpu.dense.factorizations.indefinite import Indefinite
 from multigpu.dense.factorizations.triangles import Triangles

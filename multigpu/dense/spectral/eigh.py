@@ -11,7 +11,8 @@ from multigpu.backend.protocol import Array
 from multigpu.batched import stacks
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.checks import check_matrix
-from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.dense.run import Output

@@ -14,7 +14,8 @@ from multigpu.dense.blas.combination import combine
 from multigpu.dense.blas.measures import diagonal_of, measure
 from multigpu.dense.blas.product import product
 from multigpu.dense.checks import check_block
-from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled

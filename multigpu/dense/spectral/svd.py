@@ -14,7 +14,8 @@ from multigpu.batched.chunk import Chunk
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.blas.combination import combine
 from multigpu.dense.checks import check_matrix
-from multigpu.dense.context import Context, Cost, Result
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations import qr
 from multigpu.dense.factorizations.tsqr import is_tall
 from multigpu.dense.matrix.chunks import Chunked

@@ -81,9 +81,10 @@ def place(
         grid = (len(workers), 1) if demand.style == "tall" else (1, len(workers))
     else:
         grid = _estimates(demand, devices)[-1][1]
-    grid, size = resources.grid or grid, max(demand.shape)
+    grid = resources.grid or grid
     width = _block(resources, demand.shape[1], grid, devices)
-    if everywhere:
+    if everywhere:  # Blocks that are cut to a short side would be countless along a long one.
+        size = demand.shape[1] if grid[0] == 1 < grid[1] else max(demand.shape)
         width = min(width, max(1, -(-size // (2 * max(grid)))))
     asked = bool(block or resources.grid)
     return Placement(
