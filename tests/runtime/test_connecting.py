@@ -12,7 +12,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import multigpu as mg
-from multigpu.runtime.cluster.plugin import plugin_of
+from multigpu.runtime import dask_compat
+from multigpu.runtime.cluster.plugin import plugin_of, run_task
 from tests.support import definite, eventually, solves
 
 LOOPBACK = {
@@ -45,6 +46,24 @@ def test_mismatches_between_workers_are_named(no_cluster):
         client.run(pretend_to_be_on_a_gpu, workers=odd)
         with pytest.raises(ValueError, match=f"backends differ: cpu on .* cuda on worker {odd[0]}"):
             mg.connect(local.scheduler_address)
+
+
+def test_a_late_worker_whose_gpu_fails_does_not_work_on_the_cpu(no_cluster, monkeypatch):
+    def no_room():
+        raise MemoryError("the GPU is full")
+
+    options = {"n_workers": 1, "processes": False, "protocol": "tcp", **LOOPBACK}
+    with LocalCluster(**options) as local, mg.connect(local) as cluster:
+        monkeypatch.setattr(dask_compat, "is_cuda_worker", lambda worker: True)
+        monkeypatch.setattr("multigpu.runtime.cluster.plugin.cuda_backend", no_room)
+        local.scale(2)
+        cluster.client.wait_for_workers(2, timeout=60)
+        with pytest.raises(mg.WorkerLostError, match=r"could not start .*the GPU is full"):
+            mg.asarray([1.0])
+        # Dask may also hand it a lazy result's task, which no check of the workers precedes.
+        late = local.workers[1].address
+        task = cluster.client.submit(run_task, None, None, repr, workers=[late])
+        assert "the GPU is full" in str(task.exception(30))
 
 
 @pytest.mark.parametrize("listens", [False, True])

@@ -21,6 +21,7 @@ from multigpu.backend.cpu import process
 from multigpu.backend.cuda import inventory
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU, backend_of, cuda_backend
+from multigpu.errors import WorkerLostError
 from multigpu.runtime import dask_compat
 from multigpu.runtime.comm import nccl
 from multigpu.runtime.comm.control_channel import ControlChannel
@@ -41,22 +42,25 @@ class BackendPlugin(WorkerPlugin):
 
     name = "multigpu"
     idempotent = True
+    failure: str | None = None
 
     def __init__(self, *, gpu_share: float | None = None, blas_threads: int | None = None) -> None:
         self._gpu_share, self._blas_threads = gpu_share, blas_threads
 
     def setup(self, worker: Worker) -> None:
         self._worker = worker
+        try:
+            self.backend = self._start_backend()
+        except Exception as error:
+            # Dask only logs this for a worker that joins late, and lets it take work.
+            self.failure = (
+                f"worker {worker.address} could not start its backend ({error!r}); "
+                "remove the cause, and restart that worker"
+            )
+            raise
         self.recorder, self.channel = Recorder(), ControlChannel(worker)
         dask_compat.name_recipients(worker)
         self._reported: set[object] = set()
-        self.backend: Backend = CPU
-        if dask_compat.is_cuda_worker(worker):
-            self.backend = backend = cuda_backend()
-            backend.serve(self._gpu_share)
-            dask_compat.register_device_type(DevicePayload, DevicePayload.is_on_gpu)
-        elif self._blas_threads:
-            process.tune(self._blas_threads)
         if dask_compat.has_nanny(worker) and threading.current_thread() is threading.main_thread():
             # Jupyter and terminals interrupt a whole process group. Stopping is the nanny's job.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -66,7 +70,19 @@ class BackendPlugin(WorkerPlugin):
         self._chores.start()
         logging.getLogger("distributed.worker").addFilter(self._is_news)
 
+    def _start_backend(self) -> Backend:
+        if dask_compat.is_cuda_worker(self._worker):
+            backend = cuda_backend()
+            backend.serve(self._gpu_share)
+            dask_compat.register_device_type(DevicePayload, DevicePayload.is_on_gpu)
+            return backend
+        if self._blas_threads:
+            process.tune(self._blas_threads)
+        return CPU
+
     def teardown(self, worker: Worker) -> None:
+        if self.failure:
+            return
         logging.getLogger("distributed.worker").removeFilter(self._is_news)
         self._chores.stop()
         dask_compat.set_metric(worker, METRIC, None)
@@ -176,7 +192,10 @@ def _payloads(args: Iterable[object]) -> Iterator[DevicePayload]:
 
 
 def plugin_of(worker: Worker) -> BackendPlugin:
-    return dask_compat.plugin_named(worker, BackendPlugin.name)
+    plugin = dask_compat.plugin_named(worker, BackendPlugin.name)
+    if plugin.failure:
+        raise WorkerLostError(plugin.failure)
+    return plugin
 
 
 def run_task(label: Label, work: Work | None, function: Callable[..., Any], *args: object) -> Any:
