@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import dask
@@ -66,11 +66,13 @@ class Place:
 def on_threads(grid, on_gpu=False, **options):
     """Dense work on Dask arrays runs on a grid of threads inside the block."""
     close_cluster()
-    with thread_ranks(grid, partial(_new_backend, on_gpu), **options) as executor:
+    with thread_ranks(grid, partial(_backend_at, on_gpu), **options) as executor:
         yield executor
 
 
-def _new_backend(on_gpu):
+@cache
+def _backend_at(on_gpu, index):
+    """Tests share these, since each one's library handles hold device memory until closed."""
     return type(cuda_backend())(0) if on_gpu else CPU
 
 

@@ -56,7 +56,11 @@ def test_a_square_matrix_is_already_where_its_factor_will_be(backend):
         assert a.numblocks == (1, 4)
         assert mg.Cholesky(a).logdet() == 0
         tasks = [task for task in cluster.snapshot()["tasks"] if task["operation"] == "cholesky"]
-    assert {task["worker"] for task in tasks} == {"0", "1"}
+        names = {device["address"]: device["worker"] for device in cluster.devices}
+        holders = {names[w] for (w,) in cluster.client.who_has(futures_of(a)).values()}
+    # One GPU worker is the quickest at this size.
+    assert len(holders) == (1 if backend == "cuda" else 2)
+    assert {task["worker"] for task in tasks} == holders
     assert "cut" not in {task["task"] for task in tasks}
 
 

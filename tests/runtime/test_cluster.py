@@ -15,6 +15,7 @@ from distributed import Client, LocalCluster
 
 import multigpu as mg
 from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.runtime.comm.messages import LENT_BYTES
 from tests.support import definite, eventually, random, solves
 
 LOOPBACK = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
@@ -57,12 +58,13 @@ def test_panels_take_the_direct_route(team):
     def received(route):
         return sum(worker["received"][route] for worker in team.snapshot()["workers"])
 
-    a = mg.asarray(random((256, 256)), chunks=(256, 32))
+    # Each panel is larger than `LENT_BYTES`. Smaller messages, such as pivots, go as bytes.
+    a = mg.asarray(random((1024, 1024)), chunks=(1024, 256))
     route, other = ("ipc", "host") if team.backend == "cuda" else ("host", "ipc")
     before = received(route), received(other)
-    mg.LU(a, block=32)
+    mg.LU(a, block=256)
     assert received(route) - before[0] >= a.nbytes / 2
-    assert received(other) == before[1]
+    assert received(other) - before[1] < LENT_BYTES
 
 
 def test_using_narrows_the_workers(team):

@@ -219,8 +219,8 @@ def test_a_waiting_task_takes_on_the_failure_of_an_input(team):
         return before, culprit
 
     assert on_scheduler(team, pass_on, waiting.key, failed.key) == (None, failed.key)
-    with pytest.raises(ZeroDivisionError):
-        waiting.result(10)
+    # Raising it would tie this frame to the client, which would then keep these futures for ever.
+    assert isinstance(waiting.exception(10), ZeroDivisionError)
 
 
 def test_the_error_for_a_lost_result_is_recognized():

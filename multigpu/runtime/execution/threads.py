@@ -52,10 +52,13 @@ chosen: ContextVar[ThreadExecutor | None] = ContextVar("thread ranks", default=N
 
 @contextmanager
 def thread_ranks(
-    grid: GridShape, make_backend: Callable[[], Backend], capacity: int = UNLIMITED
+    grid: GridShape, backend_at: Callable[[int], Backend], capacity: int = UNLIMITED
 ) -> Iterator[ThreadExecutor]:
-    """Run the dense work on Dask arrays inside the block on a grid of threads."""
-    own, *backends = (make_backend() for _ in range(1 + grid[0] * grid[1]))
+    """Run the dense work on Dask arrays inside the block on a grid of threads.
+
+    The caller works with ``backend_at(0)``, and rank r with ``backend_at(r + 1)``.
+    """
+    own, *backends = map(backend_at, range(1 + grid[0] * grid[1]))
     token = chosen.set(executor := ThreadExecutor(own, True, backends, grid, capacity))
     try:
         yield executor

@@ -29,9 +29,9 @@ def solves(seed=0):
 
 
 def endless():
-    """A solve that takes far longer than any test."""
-    a = mg.sparse.asarray(poisson(20000, 1))
-    return partial(mg.sparse.solve, a, np.ones(20000), method="gmres", restart=2, maxiter=10**8)
+    """A solve of millions of iterations. A longer chain would stagnate, which ends a solve."""
+    a = mg.sparse.asarray(poisson(2000, 1))
+    return partial(mg.sparse.solve, a, np.ones(2000), method="gmres", restart=2, maxiter=10**8)
 
 
 def is_idle(cluster):
