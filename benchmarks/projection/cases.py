@@ -17,7 +17,7 @@ from multigpu.dense.matrix.chunks import Operand
 from multigpu.dense.matrix.distribution import Tiling, whole_columns
 from multigpu.runtime.comm.communicator import Communicator, GridShape, Transport
 from multigpu.runtime.execution.cost_model import Device
-from multigpu.runtime.execution.placement import Demand, Placement, Resources, place, place_square
+from multigpu.runtime.execution.placement import Placement, Resources, place, place_square
 from multigpu.runtime.monitoring.progress import Progress
 from multigpu.runtime.monitoring.telemetry import Recorder
 
@@ -42,9 +42,7 @@ class Case(NamedTuple):
         return self.n**2 * DTYPE.itemsize
 
     def placement(self) -> Placement:
-        cost = METHODS[self.method].cost_of((self.n, self.n))
-        nbytes = max(cost.matrices, 1) * self.nbytes
-        demand = Demand(cost.shape, nbytes, cost.style, cost.flops)
+        demand = METHODS[self.method].cost_of((self.n, self.n)).demand(DTYPE)
         return self._with_block(place(self._resources(), demand, None))
 
     def tiling(self) -> Tiling:

@@ -18,7 +18,7 @@ from multigpu.errors import unless_closed
 from multigpu.runtime.data.arrays import asarray
 from multigpu.runtime.data.operands import common_dtype, is_dask
 from multigpu.runtime.execution.executor import Executor, executor_of
-from multigpu.runtime.execution.placement import Demand, Placement, place
+from multigpu.runtime.execution.placement import Placement, place
 from multigpu.runtime.execution.plan import Handle, Plan, Source
 from multigpu.runtime.monitoring.activity import current
 from multigpu.runtime.monitoring.telemetry import NO_WORK, flops_in
@@ -135,8 +135,7 @@ class Context(NamedTuple):
         if kept is None:
             largest = max(sources, key=lambda x: math.prod(map(sum, x.chunks)), default=None)
             holders = [holder for _, holder in largest.blocks.values()] if largest else []
-            nbytes = max(cost.matrices, 1) * math.prod(cost.shape) * self.dtype.itemsize
-            demand = Demand(cost.shape, nbytes, cost.style, flops_in(self.dtype, cost.flops))
+            demand = cost.demand(self.dtype)
             placement = place(plan.resources, demand, self.block, holders)._replace(whole=whole)
             return placement, [None] * len(placement.workers)
         if kept.context.executor.backend is self.executor.backend:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from multigpu.backend.protocol import DType
 from multigpu.dense.matrix.chunks import Operand
 from multigpu.dense.matrix.distribution import whole_columns
-from multigpu.runtime.execution.placement import Placement, Style
+from multigpu.runtime.execution.placement import Demand, Placement, Style
+from multigpu.runtime.monitoring.telemetry import flops_in
 
 _BLOCK_COLUMNS, _BLOCK_ROWS, _GATHERED = 6, 3, 4
 """A rank's buffers for the steps in flight take about so many of its block columns. Several rows
@@ -26,6 +27,12 @@ class Cost(NamedTuple):
     flops: float
     """Its flops in real arithmetic, by which progress is shown."""
     style: Style = "cubic"
+    scratch: int = 0
+    """Further block columns of full height, which its steps hold on a GPU until they end."""
+
+    def demand(self, dtype: DType) -> Demand:
+        nbytes = max(self.matrices, 1) * math.prod(self.shape) * dtype.itemsize
+        return Demand(self.shape, nbytes, self.style, flops_in(dtype, self.flops), self.scratch)
 
     def bytes_on_a_rank(
         self,
@@ -50,7 +57,7 @@ class Cost(NamedTuple):
         # A few right-hand sides leave the panels where they are.
         moves = columns > block and not placement.whole and entries > panel / p
         at_once = _BLOCK_COLUMNS * panel / p * moves + _GATHERED * panel * (p > 1 and pivoted)
-        need = entries / ranks + at_once * (p * q > 1)
+        need = entries / ranks + (at_once + self.scratch * panel * moves) * (p * q > 1)
         if moves and p > 1:
             need += _BLOCK_ROWS * (1 + pivoted) * min(rows, block) * columns / q
         return int(dtype.itemsize * need), int(dtype.itemsize * at_once)

@@ -9,6 +9,7 @@ import pytest
 from distributed import Client
 
 import multigpu as mg
+from multigpu.dense.factorizations import qr
 from multigpu.runtime.execution.cost_model import Device
 from multigpu.runtime.execution.placement import Demand, Resources, place
 from tests.support import backward_error, definite, eps
@@ -80,6 +81,15 @@ def test_fewer_workers_are_used_where_more_would_be_slower():
 def test_memory_or_a_block_takes_more_workers():
     assert grid_for(gpus(1, workers_each=4, capacity=10e9), 49152) == (1, 4)
     assert math.prod(grid_for(gpus(4), 100, block=10)) == 4
+
+
+@pytest.mark.parametrize(("capacity", "block"), [(15e9, 2048), (27e9, 4096)])
+def test_qr_takes_wide_blocks_only_where_their_buffers_fit(capacity, block):
+    resources = gpus(1, workers_each=4, capacity=capacity)._replace(grid=(2, 2))
+    cost, dtype = qr.cost_of((32768, 32768), None), np.dtype(float)
+    placement = place(resources, cost.demand(dtype), None)
+    assert placement.block == block
+    assert cost.bytes_on_a_rank(placement, dtype, [], [])[0] < capacity
 
 
 def test_a_lone_worker_is_the_one_that_has_the_matrix():

@@ -30,6 +30,8 @@ from multigpu.errors import out_of_range
 BY_PRODUCTS_FROM = {"cuda": 256}
 """From this width a tall panel is quicker by `cholesky_qr`, which also shares the device with the
 updates. cuSOLVER takes some 25 microseconds for each column, and the whole device."""
+SCRATCH = 4
+"""The steps in flight hold about so many more block columns than those of LU."""
 _LARGEST_T = 4
 
 

@@ -24,7 +24,7 @@ from multigpu.runtime.data.operands import as_operand
 
 
 def cost_of(shape: tuple[int, int]) -> Cost:
-    return Cost(shape, 3, shape[0] ** 3 / 3)
+    return Cost(shape, 3, shape[0] ** 3 / 3, scratch=3)
 
 
 def _pivoted(grid: Grid, factored: Indefinite) -> Triangles:

@@ -13,7 +13,7 @@ from multigpu.dense.context import Context, Result, by_columns
 from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations.explicit_qr import Explicit
 from multigpu.dense.factorizations.factor import Factor, cubic_flops, keeping
-from multigpu.dense.factorizations.householder import Reflections
+from multigpu.dense.factorizations.householder import SCRATCH, Reflections
 from multigpu.dense.factorizations.tsqr import Tree, is_tall
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
@@ -33,8 +33,10 @@ def factor(grid: Grid, a: Tiled, name: str = "a") -> Reflections | Tree:
 
 
 def cost_of(shape: tuple[int, int], block: int | None) -> Cost:
-    tall = is_tall(shape, block)
-    return Cost(shape, 1, cubic_flops(shape, 4 / 3), "tall" if tall else "pivoted")
+    flops = cubic_flops(shape, 4 / 3)
+    if is_tall(shape, block):
+        return Cost(shape, 1, flops, "tall")
+    return Cost(shape, 1, flops, "pivoted", SCRATCH)
 
 
 def _conjugate(x: Array) -> Array:

@@ -13,6 +13,7 @@ from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.context import Context, Result
 from multigpu.dense.cost import Cost
+from multigpu.dense.factorizations.householder import SCRATCH
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.dense.run import Output
@@ -83,7 +84,7 @@ def _diagonalize(context: Context, a: Array, *, vectors: bool) -> list[Array]:
             flops=spectrum.flops(n, vectors), workspace=(spectrum.WORKSPACE - 1) * n * n,
             executor=context.executor,
         )[0]  # fmt: skip
-    cost = Cost(a.shape, polar.MATRICES, polar.SPLIT_FLOPS * n**3, "everywhere")
+    cost = Cost(a.shape, polar.MATRICES, polar.SPLIT_FLOPS * n**3, "everywhere", SCRATCH)
     results = [Result((n,), np.finfo(dtype).dtype), Result(a.shape)][: 1 + vectors]
     return context.run("eigh", partial(_spread, vectors), a, cost=cost, results=results).arrays
 

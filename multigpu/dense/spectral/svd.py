@@ -17,6 +17,7 @@ from multigpu.dense.checks import check_matrix
 from multigpu.dense.context import Context, Result
 from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations import qr
+from multigpu.dense.factorizations.householder import SCRATCH
 from multigpu.dense.factorizations.tsqr import is_tall
 from multigpu.dense.matrix.chunks import Chunked
 from multigpu.dense.matrix.distributed import DistributedMatrix
@@ -91,10 +92,9 @@ def cost_of(context: Context, shape: tuple[int, int]) -> Cost:
     fits = _fits(context.executor.resources(), context.dtype, k) and not context.spread
     of_square = (0 if fits else polar.MATRICES) * k / max(m, 1)
     flops = 6 * m * k**2 + (14 if fits else 2 * polar.SPLIT_FLOPS) * k**3
-    tall = is_tall((m, k), context.block)
-    return Cost(
-        (m, k), 1 + of_square, flops, "tall" if tall else "pivoted" if fits else "everywhere"
-    )
+    if is_tall((m, k), context.block):
+        return Cost((m, k), 1 + of_square, flops, "tall")
+    return Cost((m, k), 1 + of_square, flops, "pivoted" if fits else "everywhere", SCRATCH)
 
 
 def _decompose(context: Context, a: Array, *, vectors: bool) -> tuple[Array, Array, Array]:

@@ -41,6 +41,8 @@ class Demand(NamedTuple):
     nbytes: float = 0
     style: Style = "cubic"
     flops: float = 0
+    scratch: int = 0
+    """The block columns that its steps hold beyond the usual ones."""
 
 
 class Placement(NamedTuple):
@@ -82,7 +84,7 @@ def place(
     else:
         grid = _estimates(demand, devices)[-1][1]
     grid = resources.grid or grid
-    width = _block(resources, demand.shape[1], grid, devices)
+    width = _block(resources, demand, grid, devices)
     if everywhere:  # Blocks that are cut to a short side would be countless along a long one.
         size = demand.shape[1] if grid[0] == 1 < grid[1] else max(demand.shape)
         width = min(width, max(1, -(-size // (2 * max(grid)))))
@@ -130,13 +132,16 @@ def _estimates(demand: Demand, devices: Sequence[Device]) -> list[tuple[float, G
     return fastest_grids(demand.shape, demand.flops, demand.style == "pivoted", devices)
 
 
-def _block(resources: Resources, n: int, grid: GridShape, devices: Sequence[Device]) -> int:
+def _block(resources: Resources, demand: Demand, grid: GridShape, devices: Sequence[Device]) -> int:
+    n = demand.shape[1]
     if resources.backend == "cpu":
         return 256 if n < 4096 else 512
     if len(set(devices)) == 1:
         # Workers that share a GPU wait for each message, so they gain sooner from fewer steps.
         large = n >= (65536 if len(devices) == 1 else 16384)
-        return 4096 if large and 64 * 4096 * n <= resources.capacity else 2048
+        # The steps' block columns, in double precision, may fill half of what a worker stores.
+        buffers = (4 + demand.scratch) * 4096 * n * 8
+        return 4096 if large and buffers <= resources.capacity / 2 else 2048
     # On a slow link, a narrower panel also leaves less of its broadcast uncovered.
     blocks = _BLOCKS_PER_RANK * max(grid) * (1 if is_one_fast_host(devices) else 1.5)
     return 2048 if n >= 2048 * blocks else 1024
