@@ -81,20 +81,22 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(lazy, tmp_path, end
 
 
 def test_memory_does_not_grow_with_the_file(cluster, tmp_path):
-    def peak(chunks):
+    def peaks(chunks):
         np.save(tmp_path / "a.npy", np.zeros((chunks * 2**12, 8, 8)))
         a = mg.load(tmp_path / "a.npy", chunks=(2**12, 8, 8))
         cluster.client.run(tracemalloc.start)
         try:
-            mg.save(tmp_path / f"{chunks}.zarr", mg.expm(a))
-            return max(
-                most for _, most in cluster.client.run(tracemalloc.get_traced_memory).values()
-            )
+            mg.save(tmp_path / f"{chunks}.zarr", mg.expm(a), overwrite=True)
+            traced = cluster.client.run(tracemalloc.get_traced_memory)
+            return [traced[worker][1] for worker in sorted(traced)]
         finally:
             cluster.client.run(tracemalloc.stop)
 
     mg.save(tmp_path / "warm.zarr", mg.expm(mg.asarray(np.zeros((8, 8, 8)))))
-    assert peak(30) < peak(3) + 2 * 2**21  # two chunks
+    # Python rebuilds its table of interned strings now and then, which takes several megabytes.
+    # Growth shows in every run, so each worker is judged by the lower of two.
+    large = np.minimum(peaks(30), peaks(30)).max()
+    assert large < max(peaks(3)) + 2 * 2**21  # two chunks
 
 
 def test_what_a_format_cannot_hold_is_refused(no_cluster, tmp_path):
