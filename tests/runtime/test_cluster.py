@@ -64,7 +64,8 @@ def test_panels_take_the_direct_route(team):
     before = received(route), received(other)
     mg.LU(a, block=256)
     assert received(route) - before[0] >= a.nbytes / 2
-    assert received(other) - before[1] < LENT_BYTES
+    indirect = received(other) - before[1]
+    assert indirect < LENT_BYTES if team.backend == "cuda" else indirect == 0
 
 
 def test_using_narrows_the_workers(team):
