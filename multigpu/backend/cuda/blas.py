@@ -14,6 +14,8 @@ from multigpu.backend.protocol import Array, DType, Trans
 PREFIX = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _OPERATION = {"N": cublas.Operation.N, "T": cublas.Operation.T, "C": cublas.Operation.C}
 LOWER, UPPER = cublas.FillMode.LOWER, cublas.FillMode.UPPER
+_MOST_VECTORS = 2
+"""So few right-hand sides take one launch each, where trsm takes one for every 16 rows."""
 
 
 def routine(name: str, dtype: DType) -> Any:
@@ -62,10 +64,17 @@ def trsm_options(lower: bool, trans: Trans, unit: bool, right: bool) -> tuple[in
 def trsm(
     handle: int, a: Array, b: Array, lower: bool, trans: Trans, unit: bool, right: bool
 ) -> None:
-    if b.size:
-        options = trsm_options(lower, trans, unit, right)
+    if not b.size:
+        return
+    options = trsm_options(lower, trans, unit, right)
+    if right or b.shape[1] > _MOST_VECTORS:
         one = constant(1, b.dtype)[0]
         routine("trsm", b.dtype)(handle, *options, *b.shape, one, *_matrix(a), *_matrix(b))
+        return
+    start, step = _matrix(b)
+    for j in range(b.shape[1]):
+        column = start + j * step * b.itemsize
+        routine("trsv", b.dtype)(handle, *options[1:], len(b), *_matrix(a), column, 1)
 
 
 def product(handle: int, x: Array, y: Array, out: Array, *, add: bool = False) -> None:
