@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -178,7 +179,7 @@ class CudaBackend:
         return lapack.start_potrf(self._streams.handle("solver"), a)
 
     def getrf(self, a: Array) -> Array:
-        return lapack.getrf(self._streams.handle("solver"), a)
+        return lapack.getrf(partial(self._streams.handle, exact=True), a)
 
     def geqrf(self, a: Array) -> Array:
         return lapack.geqrf(self._streams.handle("solver"), a)

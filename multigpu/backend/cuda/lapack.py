@@ -10,15 +10,13 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolverDn
 
-from multigpu.backend.cuda import programs, staging
+from multigpu.backend.cuda import panel, staging
 from multigpu.backend.cuda.blas import LOWER
-from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.cuda.matrices import leading_dimension
 from multigpu.backend.protocol import Array
 from multigpu.errors import out_of_range
 
 DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
-_OUT_OF_RANGE = -1000
 _INFO_BYTES = 512  # keeps the workspace after it aligned
 
 
@@ -28,28 +26,19 @@ def default_parameters() -> int:
 
 
 def _start(
-    routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int], check: Array = None
+    routine: Any, arguments: tuple[object, ...], workspace: tuple[int, int]
 ) -> Callable[[], int | None]:
-    """Queue a factorization. The result waits for it, and gives the pivot it reports, from 0.
-
-    That raises if the diagonal of the matrix `check` is not finite afterwards.
-    """
+    """Queue a factorization. The result waits for it, and gives the pivot it reports, from 0."""
     on_device, on_host = workspace
     memory, host = cupy.cuda.alloc(_INFO_BYTES + on_device), np.empty(on_host, np.uint8)
     info, device = memory.ptr, memory.ptr + _INFO_BYTES
     routine(*arguments, device, on_device, host.ctypes.data if on_host else 0, on_host, info)
-    if check is not None:
-        count, step = check.shape[1], leading_dimension(check) + 1
-        look = kernel(programs.swaps(check.dtype), "check_diagonal")
-        look((-(-count // 128),), (128,), (check, step, count, info, _OUT_OF_RANGE))
     return partial(_reported, routine, memory, host)
 
 
 def _reported(routine: Any, memory: Any, host: Array) -> int | None:
     """The workspaces are arguments so that they outlive the factorization."""
     status = staging.read_integer(memory.ptr, 4)
-    if status == _OUT_OF_RANGE:
-        raise out_of_range()
     if status < 0:
         raise RuntimeError(f"cuSOLVER refused argument {-status} of {routine.__name__}")
     return status - 1 if status else None
@@ -61,12 +50,23 @@ def start_potrf(handle: int, a: Array) -> Callable[[], int | None]:
     return _start_named("xpotrf", handle, *matrix, kind)
 
 
-def getrf(handle: int, a: Array) -> Array:
-    kind, count = DATA_TYPE[a.dtype.char], a.shape[1]
+def getrf(handles: Callable[[str], int], a: Array) -> Array:
+    if program := panel.program_for(a):
+        work = panel.Factoring(handles("blas"), program, a)
+        work.factor(0, a.shape[1])
+        pivots = work.pivots.get()
+    else:
+        pivots = _getrf_of_cusolver(handles("solver"), a)
+    if not np.isfinite(a.diagonal().get()).all():
+        raise out_of_range()
+    return pivots
+
+
+def _getrf_of_cusolver(handle: int, a: Array) -> Array:
+    kind, pivots = DATA_TYPE[a.dtype.char], cupy.empty(a.shape[1], np.int64)
     matrix = handle, default_parameters(), *a.shape, kind, a.data.ptr, leading_dimension(a)
-    pivots = cupy.empty(count, np.int64)
     workspace = cusolverDn.xgetrf_buffer_size(*matrix, kind)
-    _start(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace, a)()
+    _start(cusolverDn.xgetrf, (*matrix, pivots.data.ptr, kind), workspace)()
     return pivots.get() - 1
 
 

@@ -24,6 +24,7 @@ FULL_LENGTHS = (2, 4, 8)
 """Only runs of this many block rows get the kernels that are specialized for full runs."""
 SWEPT_ROWS = 8
 VECTOR_THREADS = 256
+PANEL_THREADS, PANEL_BLOCKS, PANEL_SOLVED = 256, 128, 256
 OPTIONS = ("--std=c++17",)
 
 
@@ -73,6 +74,17 @@ def vectors(dtype: DType) -> Program:
 @cache
 def swaps(dtype: DType) -> Program:
     return Program("swaps.cu", dtype)
+
+
+@cache
+def panels(dtype: DType) -> list[Program]:
+    """From the widest leaves to the tallest, with as many rows as a thread's registers hold."""
+    shapes = {4: ((32, 5), (16, 10), (8, 18)), 8: ((32, 3), (16, 6), (8, 11), (4, 20))}
+    sizes = {"THREADS": PANEL_THREADS, "MOST_BLOCKS": PANEL_BLOCKS, "MOST_SOLVED": PANEL_SOLVED}
+    return [
+        _program("panel.cu", dtype, WIDTH=width, ROWS=rows, **sizes)
+        for width, rows in shapes.get(dtype.itemsize, ((16, 3), (8, 6), (4, 11)))
+    ]
 
 
 def modular() -> Program:
@@ -184,7 +196,7 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
     yield modular()
     for dtype in DTYPES:
         yield from (matrices(dtype), swaps(dtype), expm_steps(dtype))
-        yield from (sparse(dtype), vectors(dtype))
+        yield from (sparse(dtype), vectors(dtype), *panels(dtype))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}
         for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3
             lengths, blocks = banded_shapes(dtype, reach)

@@ -50,7 +50,7 @@ def potrf(handles: Handles, a: Array) -> Array:
 def getrf(handles: Handles, a: Array) -> Array:
     count, m, n = a.shape
     if m >= n and _one_by_one(a):
-        pivots = np.stack([lapack.getrf(handles("solver"), x) for x in a])
+        pivots = np.stack([lapack.getrf(handles, x) for x in a])
         return _orders(a, cupy.asarray(pivots + 1, np.int32))
     if m != n:  # cuBLAS takes square matrices only
         return columnwise.getrf(cupy, a)

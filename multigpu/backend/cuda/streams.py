@@ -73,10 +73,10 @@ class Streams:
         self._clock: Any = None
         self._handles: dict[int | None, Handles] = {None: Handles()}
 
-    def handle(self, library: str) -> int:
-        """The library's handle for the current stream."""
-        stream = cupy.cuda.get_current_stream().ptr
-        return self._handles.get(stream, self._handles[None]).get(library, stream, self.rough)
+    def handle(self, library: str, *, exact: bool = False) -> int:
+        """The library's handle for the current stream. With `exact` it never uses TF32."""
+        stream, rough = cupy.cuda.get_current_stream().ptr, self.rough and not exact
+        return self._handles.get(stream, self._handles[None]).get(library, stream, rough)
 
     def open(self) -> None:
         if not self._streams:

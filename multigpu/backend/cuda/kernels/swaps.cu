@@ -14,10 +14,3 @@ extern "C" __global__ void row_orders(const int* __restrict__ pivots, Index coun
     order[i] = moved;
   }
 }
-
-// Writes `code` to `info` if any of `count` entries, `step` apart, is not finite.
-extern "C" __global__ void check_diagonal(const Scalar* a, Index step, Index count, int* info,
-                                          Index code) {
-  const Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i < count && !is_finite(a[i * step])) *info = code;
-}
