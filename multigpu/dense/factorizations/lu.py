@@ -47,8 +47,8 @@ def factor_in_place(a: DistributedMatrix) -> Array:
             a.grid.world.broadcast(pivots[k], a.rank_of(k.start, k.start))
             if k.stop == a.shape[1]:
                 continue
-            moves[k.start] = _moves(pivots, k)
-            panel, swap = broadcast_panel(a, k), RowMoves(a, *moves[k.start])
+            panel, moves[k.start] = broadcast_panel(a, k), _moves(pivots, k)
+            swap = RowMoves(a, *moves[k.start])
         # U[k, k+1:] = L[k, k]^-1 (P A)[k, k+1:], and A[k+1:, k+1:] -= L[k+1:, k] U[k, k+1:]
         step.update(partial(_FORWARD.apply, panel), partial(_block_row_of_u, panel, swap))
     # Each column of L takes all the later swaps at once, which send row i to final[i].

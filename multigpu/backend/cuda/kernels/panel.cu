@@ -3,24 +3,11 @@
 #include "scalar.cuh"
 
 typedef unsigned long long Bits;
-typedef ScalarOver<double> Wide;
 constexpr int WARPS = THREADS / 32, PIECES = WIDTH * sizeof(Scalar) / sizeof(Bits);
 constexpr unsigned NOWHERE = 0xffffff;
 
-// CuPy compiles with subnormal floats flushed to zero, which would spoil a matrix of tiny entries.
-// These instructions keep them.
-__device__ inline double widened(double x) { return x; }
-__device__ inline double widened(float x) {
-  double wide;
-  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
-  return wide;
-}
-template <class R>
-__device__ Complex<double> widened(Complex<R> z) {
-  return {widened(z.re), widened(z.im)};
-}
-
-// z - l * u
+// z - l * u. CuPy compiles with subnormal floats flushed to zero, which would spoil a matrix of
+// tiny entries. This instruction keeps them, so all arithmetic on entries goes through it.
 __device__ inline double eliminated(double z, double l, double u) { return fma(-l, u, z); }
 __device__ inline float eliminated(float z, float l, float u) {
   asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(z) : "f"(-l), "f"(u));
@@ -32,12 +19,33 @@ __device__ Complex<R> eliminated(Complex<R> z, Complex<R> l, Complex<R> u) {
           eliminated(eliminated(z.im, l.im, u.re), l.re, u.im)};
 }
 
-// A possible pivot. Its size is compared as an integer, so that NaN wins and reaches the diagonal.
+__device__ inline Real scaled(Real x, Real scale) { return eliminated(Real(0), -scale, x); }
+__device__ inline Complex<Real> scaled(Complex<Real> z, Real scale) {
+  return {scaled(z.re, scale), scaled(z.im, scale)};
+}
+
+// The bits of |re| + |im|. They are compared as integers, so NaN wins and reaches the diagonal.
+__device__ inline Bits size_of(double x) { return __double_as_longlong(fabs(x)); }
+__device__ inline Bits size_of(float x) { return Bits(__float_as_uint(x) & 0x7fffffff) << 32; }
+__device__ inline Bits size_of(Complex<Real> z) {
+  const Bits plus = size_of(eliminated(z.re, Real(-1), z.im));
+  return max(plus, size_of(eliminated(z.re, Real(1), z.im)));
+}
+
+// A factor that keeps the reciprocal normal, for a pivot near either end of the range.
+__device__ inline Real scale_for(Bits size) {
+  const unsigned eighth_of_range = size >> 60;
+  return eighth_of_range == 0 ? 0x1p60 : eighth_of_range == 7 ? 0x1p-60 : 1;
+}
+
 struct Candidate {
   Bits size = 0;
   unsigned row = NOWHERE;
-  __device__ bool beats(Candidate other) const {
-    return size > other.size || (size == other.size && row < other.row);
+  // Takes the place of a smaller or a later candidate if `allowed`, without a branch.
+  __device__ bool replaces(Candidate& best, bool allowed = true) const {
+    const bool wins = allowed & ((size > best.size) | ((size == best.size) & (row < best.row)));
+    best = {wins ? size : best.size, wins ? row : best.row};
+    return wins;
   }
 };
 
@@ -51,7 +59,7 @@ __device__ inline bool is_largest(unsigned x) {
 
 __device__ inline int best_lane(Candidate own) {
   bool leads = is_largest(own.size >> 32);
-  leads &= is_largest(leads ? unsigned(own.size) : 0);
+  if (sizeof(Real) == 8) leads &= is_largest(leads ? unsigned(own.size) : 0);
   return __ffs(__ballot_sync(WHOLE_WARP, is_largest(leads ? ~own.row : 0))) - 1;
 }
 
@@ -80,9 +88,9 @@ struct Mailbox {
   Message candidates[MOST_BLOCKS], rows[MOST_BLOCKS][32];
 };
 
-// A warp offers its block's candidate and that row, a piece in each lane, and gets the best of all.
+// A warp has sent its block's candidate. It adds that row, a piece from each lane, and gets the
+// best of all the blocks.
 __device__ void agree(Mailbox& mail, unsigned tag, int lane, Candidate& best, Bits& piece) {
-  if (lane == 0) mail.candidates[blockIdx.x].send(best.size, best.row, tag);
   mail.rows[blockIdx.x][lane].send(piece, 0, tag);
   Candidate others[MOST_BLOCKS / 32];
   bool arrived;
@@ -95,10 +103,11 @@ __device__ void agree(Mailbox& mail, unsigned tag, int lane, Candidate& best, Bi
   } while (!__all_sync(WHOLE_WARP, arrived));
   unsigned owner = blockIdx.x, unused;
   UNROLLED(i, MOST_BLOCKS / 32) {
-    if (others[i].beats(best)) best = others[i], owner = min(32 * i + lane, gridDim.x - 1);
+    owner = others[i].replaces(best) ? min(32 * i + lane, gridDim.x - 1) : owner;
   }
   const int winner = best_lane(best);
-  best.row = from_lane(best.row, winner), owner = from_lane(owner, winner);
+  best = {from_lane(best.size, winner), from_lane(best.row, winner)};
+  owner = from_lane(owner, winner);
   while (!__all_sync(WHOLE_WARP, mail.rows[owner][lane].receive(tag, piece, unused))) continue;
 }
 
@@ -113,9 +122,9 @@ union alignas(16) Row {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     factor_leaf(Scalar* a, Index lda, Index first, Index count, Index* pivots, Index height,
                 Mailbox* mail) {
-  __shared__ Row offered[WARPS], u;
-  __shared__ Bits sizes[WARPS];
-  __shared__ unsigned rows[WARPS], pivot;
+  __shared__ Row u;
+  __shared__ Bits sizes[WARPS], pivot_size;
+  __shared__ unsigned rows[WARPS], pivot_row;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   Scalar x[ROWS][WIDTH];
   unsigned place[ROWS];
@@ -126,47 +135,55 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     UNROLLED(k, WIDTH) x[r][k] = row < height && k < count ? a[row + k * lda] : Scalar(0);
   }
 
-#pragma unroll 1
-  for (unsigned j = first; j < first + count; ++j) {
+  const auto nominate = [&](unsigned j) {
     Candidate best;
     UNROLLED(r, ROWS) {
-      const Candidate own{Bits(__double_as_longlong(magnitude(widened(x[r][0])))), place[r]};
-      if (place[r] >= j && place[r] != NOWHERE && own.beats(best)) best = own;
+      const Candidate own{size_of(x[r][0]), place[r]};
+      own.replaces(best, (place[r] >= j) & (place[r] != NOWHERE));
     }
-    if (lane == best_lane(best)) {
-      sizes[warp] = best.size, rows[warp] = best.row;
+    if (lane == best_lane(best)) sizes[warp] = best.size, rows[warp] = best.row;
+  };
+
+  nominate(first);
+#pragma unroll 1
+  for (unsigned j = first; j < first + count; ++j) {
+    __syncthreads();
+    // The warp with the block's best row speaks for it, and prepares that row while the others'
+    // candidates travel.
+    if (warp == best_lane({sizes[lane % WARPS], rows[lane % WARPS]})) {
+      Candidate best{sizes[warp], rows[warp]};
+      const unsigned tag = (j + 1) % 256;
+      if (lane == 0) mail[j % 2].candidates[blockIdx.x].send(best.size, best.row, tag);
       UNROLLED(r, ROWS) {
         if (place[r] == best.row)
-          UNROLLED(k, WIDTH) offered[warp].entries[k] = x[r][k];
+          UNROLLED(k, WIDTH) u.entries[k] = x[r][k];
       }
-    }
-    __syncthreads();
-    if (warp == 0) {
-      const int winner = best_lane({sizes[lane % WARPS], rows[lane % WARPS]});
-      Bits piece = offered[winner].pieces[lane % PIECES];
-      best = {sizes[winner], rows[winner]};
-      if (gridDim.x > 1) agree(mail[j % 2], (j + 1) % 256, lane, best, piece);
-      if (lane < PIECES) u.pieces[lane] = piece;
       __syncwarp();
-      // The finished columns have rotated to the end, and must not change.
-      if (lane < WIDTH && lane + j - first >= WIDTH) u.entries[lane] = Scalar(0);
-      if (lane == 0) pivot = best.row;
+      // The pivot makes way for its reciprocal. The finished columns, at the end, must not change.
+      const Scalar inverse = reciprocal(scaled(u.entries[0], scale_for(best.size)));
+      __syncwarp();
+      if (lane == 0 || (lane < WIDTH && lane + j - first >= WIDTH))
+        u.entries[lane] = lane == 0 && best.size ? inverse : Scalar(0);
+      __syncwarp();
+      if (gridDim.x > 1) {
+        Bits piece = u.pieces[lane % PIECES];
+        agree(mail[j % 2], tag, lane, best, piece);
+        if (lane < PIECES) u.pieces[lane] = piece;
+      }
+      if (lane == 0) pivot_size = best.size, pivot_row = best.row;
       if (lane == 0 && blockIdx.x == 0) pivots[j] = best.row;
     }
     __syncthreads();
 
-    // The scale keeps the reciprocal of a pivot near either end of the range normal.
-    const Wide divisor = widened(u.entries[0]);
-    const double size = magnitude(divisor);
-    const double scale = size < 0x1p-900 ? 0x1p100 : size > 0x1p900 ? 0x1p-100 : 1;
-    const Wide inverse = size == 0 ? Wide(0) : reciprocal(divisor * scale);
+    const Real scale = scale_for(pivot_size);
     UNROLLED(r, ROWS) {
-      place[r] = place[r] == pivot ? j : place[r] == j ? pivot : place[r];
+      place[r] = place[r] == pivot_row ? j : place[r] == j ? pivot_row : place[r];
       const Scalar head = x[r][0];
-      const Scalar l = place[r] > j ? Scalar(widened(head) * scale * inverse) : Scalar(0);
+      const Scalar l = place[r] > j ? scaled(head, scale) * u.entries[0] : Scalar(0);
       UNROLLED(k, WIDTH - 1) x[r][k] = eliminated(x[r][k + 1], l, u.entries[k + 1]);
       x[r][WIDTH - 1] = place[r] > j ? l : head;
     }
+    nominate(j + 1);
   }
 
   UNROLLED(k, WIDTH) {
