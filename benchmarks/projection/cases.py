@@ -56,11 +56,16 @@ class Case(NamedTuple):
         capacity = max(_CAPACITY, 2 * self.nbytes // self.workers + 1)
         devices = {str(i): Device() for i in range(self.workers)}
         if self.links:
-            fast = self.links.inside == NVLINK
-            devices = {w: Device(str(int(w) // GPUS_PER_HOST), w, fast) for w in devices}
+            devices = {worker: self._device(worker, self.links) for worker in devices}
         else:
             capacity = _CAPACITY // self.workers
         return Resources("cuda", devices, capacity, self.grid)
+
+    @staticmethod
+    def _device(worker: str, links: Links) -> Device:
+        host = f"host {int(worker) // GPUS_PER_HOST}"
+        domain = "rack" if links.between == NVLINK else host if links.inside == NVLINK else ""
+        return Device(host, worker, domain)
 
     def _with_block(self, placement: Placement) -> Placement:
         return placement._replace(block=self.block or placement.block)

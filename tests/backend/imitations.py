@@ -1,5 +1,6 @@
 """Stand-ins for NVIDIA's libraries, which imitate machines that the tests do not run on."""
 
+import ctypes
 import importlib.util
 import sys
 from types import SimpleNamespace
@@ -22,8 +23,19 @@ class NVMLError(Exception):
     pass
 
 
+class FabricInfo(ctypes.Structure):
+    _fields_ = (
+        ("clusterUuid", ctypes.c_uint8 * 2),
+        ("cliqueId", ctypes.c_uint32),
+        ("state", ctypes.c_uint8),
+    )
+
+
 def imitate_nvml(monkeypatch, cards):
-    """`cards` maps each bus id to a dict of `links` (up or not) and `mig`, or to None if hidden."""
+    """`cards` maps each bus id to None if it is hidden, or else to a dict.
+
+    That may hold `links` (up or not), `mig`, and `fabric` (its cluster, clique and state).
+    """
 
     def handle(bus):
         if cards.get(bus) is None:
@@ -35,9 +47,17 @@ def imitate_nvml(monkeypatch, cards):
             raise NVMLError("not supported")
         return int(cards[bus]["links"][link])
 
+    def fabric(bus, out):
+        if "fabric" not in cards[bus]:
+            raise NVMLError("not supported")
+        out._obj.clusterUuid[1], out._obj.cliqueId, out._obj.state = cards[bus]["fabric"]
+
     pynvml = SimpleNamespace(
         NVMLError=NVMLError,
         NVML_NVLINK_MAX_LINKS=18,
+        NVML_GPU_FABRIC_STATE_COMPLETED=3,
+        c_nvmlGpuFabricInfo_t=FabricInfo,
+        nvmlDeviceGetGpuFabricInfo=fabric,
         nvmlDeviceGetCount=lambda: len(cards),
         nvmlDeviceGetHandleByIndex=lambda index: handle(list(cards)[index]),
         nvmlDeviceGetHandleByPciBusId=handle,

@@ -39,9 +39,9 @@ def test_each_worker_keeps_its_share_of_a_factor(team):
         assert list(f._held().values()) == [64 * 64 * 8 // count] * count
 
 
-def gpus(count, per_host=8, *, nvlink=True, workers_each=1, capacity=70e9):
+def gpus(count, per_host=8, *, nvlink=True, rack="", workers_each=1, capacity=70e9):
     devices = {
-        f"{i}.{k}": Device(f"host {i // per_host}", f"gpu {i}", nvlink)
+        f"{i}.{k}": Device(host := f"host {i // per_host}", f"gpu {i}", rack or host * nvlink)
         for k in range(workers_each)
         for i in range(count)
     }

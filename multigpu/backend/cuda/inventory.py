@@ -91,6 +91,9 @@ def is_mig_instance(device_id: str) -> bool:
     return _MIG in device_id
 
 
-def has_fast_links(device_id: str) -> bool:
-    """Return whether a GPU can use NVLink, which a MIG instance cannot even if its card has it."""
-    return not is_mig_instance(device_id) and nvml.has_active_nvlink(device_id)
+def nvlink_domain(device_id: str, host: str) -> str:
+    """Return a name that the GPUs joined to this one by NVLink share, or "" if it has no NVLink."""
+    # A MIG instance cannot use NVLink even if its card has it.
+    if is_mig_instance(device_id) or not nvml.has_active_nvlink(device_id):
+        return ""
+    return nvml.fabric_of(device_id) or host

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -48,6 +49,18 @@ def has_active_nvlink(pci_bus_id: str) -> bool:
 
     # NVML answers with an error for each link that the card does not have.
     return any(map(is_up, range(_ask(lambda nvml: nvml.NVML_NVLINK_MAX_LINKS) or 0)))
+
+
+def fabric_of(pci_bus_id: str) -> str | None:
+    """Return the id of the fabric by which NVLink reaches other hosts' GPUs, if there is one."""
+
+    def question(nvml: Any, gpu: Any) -> str | None:
+        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info := nvml.c_nvmlGpuFabricInfo_t()))
+        # A lone host's switches also count as a fabric, whose cluster is all zeros.
+        joined = info.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(info.clusterUuid)
+        return f"{bytes(info.clusterUuid).hex()}/{info.cliqueId}" if joined else None
+
+    return _ask(question, pci_bus_id)
 
 
 def are_joined_by_nvlink(one: str, other: str) -> bool | None:

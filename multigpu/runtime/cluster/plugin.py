@@ -130,8 +130,9 @@ class BackendPlugin(WorkerPlugin):
             "device_id": device["id"],
         }
 
-    def has_fast_links(self) -> bool:
-        return self.backend.name == "cuda" and inventory.has_fast_links(self._identity["device_id"])
+    def nvlink_domain(self) -> str:
+        where = self._identity["device_id"], self._identity["host"]
+        return inventory.nvlink_domain(*where) if self.backend.name == "cuda" else ""
 
     def report(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         totals, tasks = self.recorder.read()

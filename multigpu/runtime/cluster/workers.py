@@ -54,7 +54,7 @@ class Workers:
         """How many `Cluster`s are open on these workers, and how often that has fallen to zero."""
         self.chosen: ContextVar[Choice | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
-        """Each worker's identity, by address. Its `fast_links` says whether its GPU has NVLink."""
+        """Each worker's identity, by address. Its `domain` names what its GPU's NVLink joins."""
         self._links_are_stale = False
         self._capacities: dict[str, int] = {}
         self._lock = threading.Lock()
@@ -139,8 +139,8 @@ class Workers:
         if backends == {"cuda"}:
             links.link(lambda function, *args: self.run(function, *args, on=addresses))
         self._links_are_stale = False
-        for address, fast in self.run(ask, "has_fast_links", on=addresses).items():
-            known[address]["fast_links"] = fast
+        for address, domain in self.run(ask, "nvlink_domain", on=addresses).items():
+            known[address]["domain"] = domain
         budgets = self.run(ask, "memory_budget", on=addresses)
         self._capacities.update({address: budget.capacity for address, budget in budgets.items()})
         return known

@@ -27,11 +27,17 @@ class Device(NamedTuple):
 
     host: str = ""
     name: str = ""
-    fast_links: bool = False
+    domain: str = ""
+    """GPUs that NVLink joins have the same one, within a host or across a rack."""
+
+    @property
+    def island(self) -> str:
+        """The name that a device shares with its nearest neighbours."""
+        return self.domain or self.host
 
 
-def is_one_fast_host(devices: Sequence[Device]) -> bool:
-    return all(device.fast_links and device.host == devices[0].host for device in devices)
+def is_one_domain(devices: Sequence[Device]) -> bool:
+    return all(device.domain and device.domain == devices[0].domain for device in devices)
 
 
 def fastest_grids(
@@ -39,17 +45,17 @@ def fastest_grids(
 ) -> list[tuple[float, GridShape]]:
     """Return the least seconds, and their grid, for the first device, the first two, and so on.
 
-    The devices of a host must be neighbours, as the ranks of a grid column are.
+    The devices of an island must be neighbours, as the ranks of a grid column are.
     """
-    found, fast, per_host = [], True, 0
+    found, fast, per_island = [], True, 0
     for count, device in enumerate(devices, 1):
-        fast &= device.fast_links
-        if device.host != devices[max(count - 2, 0)].host:
-            per_host = math.gcd(per_host, count - 1)
+        fast &= bool(device.domain)
+        if device.island != devices[max(count - 2, 0)].island:
+            per_island = math.gcd(per_island, count - 1)
         options = []
         for p, q in ((p, count // p) for p in range(1, count + 1) if count % p == 0):
-            within_hosts = not per_host, per_host % p == 0  # It is 0 while there is one host.
-            rates = (_NVLINK_RATE if fast and near else _NETWORK_RATE for near in within_hosts)
+            within = not per_island, per_island % p == 0  # It is 0 while there is one island.
+            rates = (_NVLINK_RATE if fast and near else _NETWORK_RATE for near in within)
             options.append((_seconds(shape, flops, pivoted, p, q, *rates), (p, q)))
         found.append(min(options))
     return found

@@ -46,7 +46,7 @@ def resources_of(team: Workers) -> Resources:
     """Describe the workers that new work goes to."""
     workers, chosen = team.placement(), team.chosen.get()
     devices = {
-        address: Device(*device_of(worker), worker.get("fast_links", False))
+        address: Device(*device_of(worker), worker.get("domain", ""))
         for address, worker in team.known.items()
     }
     offered = {address: devices.get(address, Device()) for address in workers}

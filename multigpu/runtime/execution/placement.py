@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from multigpu.backend.protocol import BackendName
 from multigpu.runtime.comm.communicator import GridShape
-from multigpu.runtime.execution.cost_model import Device, fastest_grids, is_one_fast_host
+from multigpu.runtime.execution.cost_model import Device, fastest_grids, is_one_domain
 
 LOPSIDED = 8
 """From this ratio of its sides, a matrix is cut along the longer one alone."""
@@ -73,8 +73,8 @@ def place(
     resources: Resources, demand: Demand, block: int | None, holders: Sequence[str] = ()
 ) -> Placement:
     """`holders` says where each chunk of the largest operand lies."""
-    hosts = [device.host for device in resources.devices.values()]
-    workers = sorted(resources.devices, key=lambda w: hosts.index(resources.devices[w].host))
+    islands = [device.island for device in resources.devices.values()]
+    workers = sorted(resources.devices, key=lambda w: islands.index(resources.devices[w].island))
     everywhere = bool(resources.grid) or demand.style == "everywhere"
     if not everywhere:
         workers = _workers(resources, demand, block, workers, holders)
@@ -143,5 +143,5 @@ def _block(resources: Resources, demand: Demand, grid: GridShape, devices: Seque
         buffers = (4 + demand.scratch) * 4096 * n * 8
         return 4096 if large and buffers <= resources.capacity / 2 else 2048
     # On a slow link, a narrower panel also leaves less of its broadcast uncovered.
-    blocks = _BLOCKS_PER_RANK * max(grid) * (1 if is_one_fast_host(devices) else 1.5)
+    blocks = _BLOCKS_PER_RANK * max(grid) * (1 if is_one_domain(devices) else 1.5)
     return 2048 if n >= 2048 * blocks else 1024
