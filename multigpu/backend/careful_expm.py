@@ -1,53 +1,71 @@
-"""The exponential of the rare matrices whose squarings cancel: see `taylor.is_unstable`.
+"""The exponential of the rare matrices whose squarings cancel or are too many: see `taylor`.
 
-Rounding errors in the Taylor polynomial of a matrix of small norm amount to a perturbation of that
-matrix, so only the squarings need more precision. They keep each entry as a sum of two doubles,
-and multiply by slices whose products are exact (Ozaki and others, Numer. Algorithms 59, 2012).
+Single precision is done again in double. For double, each entry is kept as a sum of two, and
+multiplied by slices whose products are exact (Ozaki and others, Numer. Algorithms 59, 2012).
+Where even that leaves no digits, the result is NaN.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
 
+from multigpu.backend import taylor
 from multigpu.backend.protocol import Array
 
 Pair = tuple[Array, Array]
 """A value and its rounding error."""
 
 _SLICE_ENTRIES = 2**21
+_EPSILON = 2.0**-92
+"""The relative error of a product of pairs, with a margin."""
+_FURTHER_HALVINGS = 20
+"""They make the polynomial's higher terms so small that one double holds them to that error."""
 
 
-def redo(xp: ModuleType, a: Array, out: Array, chosen: Array) -> None:
-    """Replace the exponentials of the finite matrices a[chosen]."""
-    step = max(1, _SLICE_ENTRIES // a[0].size)
+def redo(
+    xp: ModuleType, fast: Callable[[Array], Array], a: Array, out: Array, chosen: Array
+) -> None:
+    """Replace the exponentials of the finite matrices a[chosen], which `fast` has made."""
+    step, wide = max(1, _SLICE_ENTRIES // a[0].size), np.result_type(a.dtype, np.float64)
     with np.errstate(all="ignore"):
         for start in range(0, len(chosen), step):
             these = chosen[start : start + step]
-            out[these] = _expm(xp, a[these].astype(np.result_type(a.dtype, np.float64)))
+            out[these] = _expm(xp, a[these]) if a.dtype == wide else fast(a[these].astype(wide))
 
 
 def _expm(xp: ModuleType, a: Array) -> Array:
     n = a.shape[-1]
     eye = xp.eye(n)
     squarings = xp.maximum(xp.frexp(_largest(xp, a, (1, 2)))[1] + n.bit_length() + 2, 0)
-    x = a * xp.ldexp(xp.ones(squarings.shape), -squarings)
+    # Until then, errors in the polynomial are only a harmless perturbation of the matrix.
+    squarings += _FURTHER_HALVINGS * (squarings > taylor.most_squarings(a.dtype))
+    x, ones = a, xp.ones(squarings.shape)
+    for part in (squarings // 2, squarings - squarings // 2):
+        x = x * xp.ldexp(ones, -part)
 
-    f = x / 14  # F = exp(X) - I, for a norm below 0.4
-    for k in range(13, 0, -1):
-        f = (x + x @ f) / k
+    # F = exp(X) - I = X + X^2 / 2 + X^2 G, for a norm below 0.4
+    g, zero = x / 14, xp.zeros_like(x)
+    for k in range(13, 2, -1):
+        g = (x + x @ g) / k
+    high, low = (part / 2 for part in _times(xp, (x, zero), (x, zero)))
+    pair, held = _plus(_two_sum(x, high), low + high @ g), xp.ones((len(a), n, 1))
 
     # As in the fast path, E = F + H and E^2 - H = F E + H F.
-    pair, held = (f, xp.zeros_like(f)), xp.ones((len(a), n, 1))
+    drift = taylor.Drift(_EPSILON)
     for done in range(int(squarings.max())):
         released = held * (xp.abs(pair[0].diagonal(0, 1, 2)) > 0.5)[:, :, None]
-        pair, held = _plus(pair, released * eye), held - released
-        product = _times(xp, pair, _plus(pair, held * eye))
-        squared = _plus(_plus(product, held * pair[0]), held * pair[1])
-        active = squarings > done
+        pair, held, active = _plus(pair, released * eye), held - released, squarings > done
+        whole = _plus(pair, held * eye)
+        drift.observe(whole[0].diagonal(0, 1, 2), held[:, :, 0], active[:, 0, 0])
+        squared = _plus(_plus(_times(xp, pair, whole), held * pair[0]), held * pair[1])
         pair = xp.where(active, squared[0], pair[0]), xp.where(active, squared[1], pair[1])
-    return _plus(pair, held * eye)[0]
+    # The spectral radius is at least that of the mean eigenvalue, so anything smaller is wrong.
+    e, least = _plus(pair, held * eye)[0], xp.exp(a.diagonal(0, 1, 2).real.mean(axis=1))
+    lost = drift.lost | (4 * n * _largest(xp, e, (1, 2)).ravel() < least - np.finfo(float).tiny)
+    return xp.where(lost[:, None, None], np.nan, e)
 
 
 def _two_sum(x: Array, y: Array) -> Pair:

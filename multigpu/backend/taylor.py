@@ -7,7 +7,8 @@ its distance from 1, so the slow modes of a stiff or badly scaled matrix keep th
 any number of squarings, and no balancing is needed.
 
 Squaring is unstable for a dense matrix that is far from normal, where E^2 is much smaller than
-|E|^2. So the squarings of a large matrix are watched, and one that cancels is done again.
+|E|^2. So the squarings of a large matrix are watched, and one that cancels is done again. So is one
+with very many squarings, since each doubles the error in a mode that does not decay.
 """
 
 from __future__ import annotations
@@ -31,6 +32,31 @@ class Polynomial(NamedTuple):
 
 def polynomial(dtype: DType) -> Polynomial:
     return Polynomial(16, 0.78) if np.finfo(dtype).bits == 64 else Polynomial(8, 0.58)
+
+
+def most_squarings(dtype: DType) -> int:
+    """Return how many squarings leave two digits of a mode that lasts through them all."""
+    return int(np.finfo(dtype).nmant) - 7
+
+
+class Drift:
+    """Notices when the squarings have doubled a rounding error until two digits are left.
+
+    A diagonal entry gets its error once it is released from 1, and passes it on in proportion to
+    its size. Arrays are on any device, with the diagonal along their last axis.
+    """
+
+    def __init__(self, epsilon: float) -> None:
+        self._epsilon = epsilon
+        self._errors: Array = 0.0
+        self.lost: Array = False
+
+    def observe(self, diagonal: Array, held: Array, active: Array = True) -> None:
+        """Call this before each squaring of the `active` matrices."""
+        self._errors = (2 * self._errors + self._epsilon * (1 - held)).clip(max=1)
+        sizes = abs(diagonal)
+        passed_on = (self._errors * sizes).sum(axis=-1)
+        self.lost = self.lost | (active & (passed_on > 2**-7 * sizes.sum(axis=-1).clip(min=1)))
 
 
 def halvings_for(norm8: Array, radius: float) -> Array:

@@ -23,7 +23,7 @@ def expm(a: Array) -> Array:
         for start in range(0, len(a), count):
             these = slice(start, start + count)
             out[these], unstable[these] = _expm(a[these])
-    careful_expm.redo(np, a, out, np.flatnonzero(unstable))
+    careful_expm.redo(np, expm, a, out, np.flatnonzero(unstable))
     return out
 
 
@@ -57,7 +57,8 @@ def _expm(a: Array) -> tuple[Array, Array]:
     watched = squarings.max() >= taylor.WATCHED_SQUARINGS or np.abs(a).max() > taylor.WATCHED_ENTRY
     f, sizes = _square(f, squarings, watched)
     f = np.where(finite[:, None, None], f, np.nan) if troubled else f
-    return f, taylor.is_unstable(sizes, a.shape[-1]) if watched else np.zeros(len(a), bool)
+    again = squarings > taylor.most_squarings(a.dtype)
+    return f, again | taylor.is_unstable(sizes, a.shape[-1]) if watched else again
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import cupy
 import numpy as np
@@ -21,7 +22,7 @@ _LOWER_DEGREES = ((8, 0.049), (12, 0.29))
 
 def expm(a: Array, handles: Callable[[str], int], *, tensor: bool) -> Array:
     count, n, _ = a.shape
-    out = cupy.empty(a.shape, a.dtype)
+    out, fast = cupy.empty(a.shape, a.dtype), partial(expm, handles=handles, tensor=tensor)
     if fused := programs.expm(n, a.dtype, tensor=tensor):
         program, per_block = fused
         grid, flags = (-(-count // per_block),), Flags(count)
@@ -29,13 +30,13 @@ def expm(a: Array, handles: Callable[[str], int], *, tensor: bool) -> Array:
             grid, (program.macro("THREADS"),), (a, out, count, n, flags.address)
         )
         if flags.verdict():
-            careful_expm.redo(cupy, a, out, flags.raised())
+            careful_expm.redo(cupy, fast, a, out, flags.raised())
         return out
     step = max(1, _SLICE_BYTES // (n * n * a.itemsize))
     for start in range(0, count, step):
         these = a[start : start + step], out[start : start + step]
         if (unstable := _by_products(handles("blas"), *these)).size:
-            careful_expm.redo(cupy, *these, cupy.asarray(unstable))
+            careful_expm.redo(cupy, fast, *these, cupy.asarray(unstable))
     return out
 
 
@@ -103,4 +104,7 @@ def _by_products(handle: int, a: Array, out: Array) -> Array:
     _step("finish", a, *f, held, count, n, order, squarings_there, out)
     if undefined.size:
         out[cupy.asarray(undefined)] = np.nan
-    return tables[0][taylor.is_unstable(sizes.get(), n)] if sizes is not None else undefined[:0]
+    if sizes is None:
+        return undefined[:0]
+    too_many = squarings[tables[0]] > taylor.most_squarings(a.dtype)
+    return tables[0][too_many | taylor.is_unstable(sizes.get(), n)]

@@ -26,12 +26,18 @@ from multigpu.runtime.monitoring.warning import warn
 
 _ON_ONE_DEVICE, _ON_A_GRID = 10, 7
 """The memory that each method takes, in matrices."""
+_CANCELLED = (
+    "the squarings of this exponential cancel, as the matrix is large and far from normal, so it "
+    "may have lost digits"
+)
+_DRIFTED = "the matrix is so large that its exponential may have no correct digit"
 
 
 def expm(a: Any, *, block: int | None = None) -> Array:
     """The exponential of a matrix, or of each matrix of a stack.
 
     Lazy on a Dask array. A matrix that holds NaN or infinity gives NaN, and affects no other.
+    So does one of such a norm, beyond about 10^25, that no digit of its exponential can be found.
     One matrix that is too large for a worker's device is spread over all of them, and is computed
     at once.
 
@@ -65,18 +71,17 @@ def expm(a: Any, *, block: int | None = None) -> Array:
     if fits and not context.spread:
         return expm_of_each(a)
     cost = Cost(a.shape, _ON_A_GRID, NOMINAL_PRODUCTS * 2 * len(a) ** 3, "everywhere")
-    (e,), unstable, _ = context.run("expm", _exponential, a, cost=cost, results=[Result(a.shape)])
-    if unstable:
+    (e,), trouble, _ = context.run("expm", _exponential, a, cost=cost, results=[Result(a.shape)])
+    if trouble:
         warn(
-            "the squarings of this exponential cancel, as the matrix is large and far from normal, "
-            "so it may have lost digits; on one device, mg.expm would redo it in higher precision",
+            f"{trouble}; on one device, mg.expm would redo it in higher precision",
             IllConditionedWarning,
         )
     return e
 
 
 def _exponential(grid: Grid, given: Tiled) -> Output:
-    """The note says whether the squarings were unstable."""
+    """The note says what went wrong in the squarings, if anything did."""
     n, shape = given.shape[0], given.shape
     a = combine(grid, shape, Term(given))
     sizes = measure(a)
@@ -88,7 +93,7 @@ def _exponential(grid: Grid, given: Tiled) -> Output:
     del a
 
     # E = F + H, where H is diagonal, and holds a column's 1 until that entry is far from it.
-    held, mirrored = np.ones(n), []
+    held, mirrored, drift = np.ones(n), [], taylor.Drift(float(np.finfo(grid.dtype).eps))
     watched = squarings >= taylor.WATCHED_SQUARINGS or sizes.largest.max() > taylor.WATCHED_ENTRY
     for left in range(squarings, -1, -1):
         whole = combine(grid, shape, Term(f), diagonal=held)
@@ -96,12 +101,17 @@ def _exponential(grid: Grid, given: Tiled) -> Output:
             mirrored.append(_mirrored_sum(whole))
         if not left:
             break
-        released = held * (abs(diagonal_of(f)) > 0.5)
+        released = held * (abs(diagonal := diagonal_of(f)) > 0.5)
+        with np.errstate(all="ignore"):
+            drift.observe(diagonal + held, held - released)
         if released.any():
             f, held = combine(grid, shape, Term(f), diagonal=released), held - released
         # E^2 - H = E F + F H
         f = combine(grid, shape, Term(product(grid, whole, f)), Term(f, held))
-    return Output([whole], watched and bool(taylor.is_unstable(np.array(mirrored)[:, None], n)[0]))
+    if drift.lost:
+        return Output([whole], _DRIFTED)
+    unstable = watched and taylor.is_unstable(np.array(mirrored)[:, None], n)[0]
+    return Output([whole], _CANCELLED if unstable else None)
 
 
 def _polynomial(a: DistributedMatrix, largest: Array) -> tuple[DistributedMatrix, int]:

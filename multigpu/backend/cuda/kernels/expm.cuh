@@ -104,6 +104,8 @@ __device__ typename Team::Part exponential(Team& team, typename Team::Part a, in
   R held[Team::ROWS];
   UNROLLED(r, Team::ROWS) held[r] = 1;
   Cancellation<R> cancellation;
+  // The rule of taylor.most_squarings, for the precision that is worked in.
+  if (squarings > (sizeof(R) == 8 ? 52 : 23) - 7) cancellation.total = 1 / R(0);
   for (;; --squarings) {
     Part whole;
     EACH(e) whole.at[e] = team.on_diagonal(e) ? f.at[e] + T(held[Team::row_of(e)]) : f.at[e];
