@@ -6,6 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
+from multigpu.backend.exponents import divided
 from multigpu.backend.protocol import Array
 
 
@@ -19,7 +20,7 @@ def getrf(xp: ModuleType, a: Array) -> Array:
             x[each, pivot], x[:, k] = x[:, k].copy(), x[each, pivot]
         diagonal = a[:, k, k, None]
         with np.errstate(all="ignore"):
-            a[:, k + 1 :, k] /= xp.where(diagonal == 0, 1, diagonal)
+            a[:, k + 1 :, k] = divided(xp, a[:, k + 1 :, k], xp.where(diagonal == 0, 1, diagonal))
             a[:, k + 1 :, k + 1 :] -= a[:, k + 1 :, k, None] * a[:, None, k, k + 1 :]
     return order
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from multigpu.backend.entries import first_not_finite, scales_for
+from multigpu.backend.exponents import is_safe, overflow, shift_in_place, shifts_for
 from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType
 from multigpu.backend.select import to_host
 from multigpu.errors import SingularMatrixError, not_finite
@@ -64,7 +65,7 @@ class Chunk(NamedTuple):
         return out
 
     def normalize(self, a: Array) -> Array:
-        """Bring extreme matrices into range, in place. Returns the factors that undo it."""
+        """Bring extreme matrices into range, in place. Returns their shifts, on the host."""
         backend, real = self.backend, np.finfo(a.dtype).dtype
         if len(a) == 1:
             largest = backend.sizes(a[0])[2].max(keepdims=True)
@@ -72,9 +73,35 @@ class Chunk(NamedTuple):
             largest = to_host(
                 backend.xp.abs(a.swapaxes(1, 2).reshape(len(a), -1).view(real)).max(axis=1)
             )
-        if (scales := scales_for(largest, a.dtype)).min() != 1 or scales.max() != 1:
-            a.swapaxes(1, 2)[...] *= backend.asarray(scales.astype(real))[:, None, None]
-        return backend.asarray((1 / scales).astype(real))
+        shifts = np.frexp(scales_for(largest, a.dtype))[1] - 1
+        shift_in_place(backend.xp, a.swapaxes(1, 2), shifts[:, None, None])
+        return shifts
+
+    def make_safe(self, a: Array, beside: Array = None) -> Any:
+        """Shift each matrix into the safe range, or given `beside` each column. Returns the shifts.
+
+        `beside` holds the norms of the matrices that the columns will be divided by.
+        """
+        xp, norms = self.backend.xp, 1.0 if beside is None else beside[:, None, None]
+        with np.errstate(all="ignore"):
+            sums = xp.abs(a).sum(axis=1, keepdims=True)
+            sums = sums.max(axis=2, keepdims=True) if beside is None and a.size else sums
+            if not a.size or is_safe(sums, a.dtype, norms).all():
+                return 0
+        shifts = shifts_for(to_host(sums), a.dtype, 1 if beside is None else to_host(norms))
+        shift_in_place(xp, a, shifts)
+        return shifts
+
+    def unshift(self, x: Array, shifts: Any, what: str) -> None:
+        """Undo shifts of a flat stack's matrices or columns. `what` names `x` if it overflows."""
+        if np.any(shifts):
+            shifts = np.reshape(shifts, (len(x), *[1] * (x.ndim - 2), -1))
+            shift_in_place(self.backend.xp, x, -shifts)
+            self.check_finite(x, what)
+
+    def check_finite(self, x: Array, what: str) -> None:
+        if found := self.first(~self.backend.xp.isfinite(x)):
+            raise overflow(f"{what} of matrix {found[0]}" if found[0] else what, x.dtype)
 
     def clear(self, a: Array, *, keep: Band) -> Array:
         xp = self.backend.xp

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from multigpu.backend.exponents import divided
 from multigpu.backend.protocol import Array
 
 
@@ -31,7 +32,7 @@ def condense(xp: ModuleType, rows: Array, tolerance: float) -> Condensed:
     _, m, systems = rows.shape
     size = xp.abs(rows[:3]).max(axis=0)
     ties = xp.zeros((2, 5, m, systems), rows.dtype)
-    ties[0, [0, 1, 3, 4]] = rows / xp.where(size == 0, 1, size)
+    ties[0, [0, 1, 3, 4]] = divided(xp, rows, xp.where(size == 0, 1, size))
     ties[1, 1], ties[1, 2] = 1, -1
 
     vanished, levels = xp.full(systems, -1), list[Array]()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from multigpu.backend.entries import drop_imaginary_diagonal
+from multigpu.backend.exponents import are_tiny, divided, lifted_trsm, shift_in_place
 from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, WHOLE, Array, Band, DType, Trans
 from multigpu.backend.select import to_host
 from multigpu.batched.chunk import Chunk
@@ -41,15 +43,33 @@ def _getrf(chunk: Chunk, a: Array) -> Array:
 
 
 def _substitute(chunk: Chunk, a: Array, x: Array, sweeps: Sequence[Triangle]) -> None:
+    tiny_pivots = are_tiny(a.diagonal(0, 1, 2)).any()
     for sweep in sweeps if x.size else ():
-        chunk.backend.trsm_stack(a, x, lower=sweep.lower, trans=sweep.trans, unit=sweep.unit)
+        trsm = partial(
+            chunk.backend.trsm_stack, lower=sweep.lower, trans=sweep.trans, unit=sweep.unit
+        )
+        if tiny_pivots and not sweep.unit:
+            lifted_trsm(chunk.backend.xp, trsm, a, x, sweep.trans != "N")
+        else:
+            trsm(a, x)
+
+
+def _solution(chunk: Chunk, x: Array, shifts: Any) -> Array:
+    shift_in_place(chunk.backend.xp, x, shifts)
+    chunk.check_finite(x, "the solution")
+    return chunk.shaped(x)
+
+
+def _norms(chunk: Chunk, a: Array) -> Array:
+    return chunk.backend.xp.abs(a).sum(axis=1).max(axis=1)
 
 
 @named("cholesky")
 def cholesky(chunk: Chunk, upper: bool, a: Array) -> tuple[list[Array], None]:
     a = chunk.load("a", a, LOWER)
+    shifts = chunk.make_safe(a)
     _potrf(chunk, a)
-    l = chunk.clear(a, keep=LOWER)
+    chunk.unshift(l := chunk.clear(a, keep=LOWER), shifts // 2, "the factor")
     return [chunk.shaped(l.conj().swapaxes(1, 2) if upper else l)], None
 
 
@@ -57,10 +77,11 @@ def cholesky(chunk: Chunk, upper: bool, a: Array) -> tuple[list[Array], None]:
 def lu(chunk: Chunk, a: Array) -> tuple[list[Array], Array]:
     """Return l and u, and p on the host."""
     xp, a = chunk.backend.xp, chunk.load("a", a)
+    shifts = chunk.make_safe(a)
     order, (_, m, n) = to_host(_getrf(chunk, a)), a.shape
     l = chunk.clear(a[:, :, :m].copy(), keep=STRICTLY_LOWER)
     l += xp.eye(m, min(m, n), dtype=a.dtype)
-    u = chunk.clear(a[:, :n].copy(), keep=UPPER)
+    chunk.unshift(u := chunk.clear(a[:, :n].copy(), keep=UPPER), shifts, "U")
     return [chunk.shaped(l), chunk.shaped(u)], chunk.shaped(np.argsort(order, axis=1))
 
 
@@ -71,13 +92,19 @@ def solve_triangular(
     a, x = chunk.load("a", a, band), chunk.load("b", b)
     if not sweep.unit:
         chunk.check_diagonal(a)
+    if not x.size:
+        return [chunk.shaped(x)], None
+    shifts = 0 if sweep.unit else chunk.make_safe(a)
+    norms = chunk.backend.xp.ones(len(a)) if sweep.unit else _norms(chunk, a)
+    shifts = shifts - chunk.make_safe(x, beside=norms)
     _substitute(chunk, a, x, [sweep])
-    return [chunk.shaped(x)], None
+    return [_solution(chunk, x, shifts)], None
 
 
 @named("slogdet")
 def slogdet(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
     xp, a = chunk.backend.xp, chunk.load("a", a)
+    shifts = chunk.make_safe(a)
     order, diagonal = _getrf(chunk, a), a.diagonal(0, 1, 2)
     # Each cycle of the permutation has one row that is its least; every other row is a swap.
     least = rows = xp.broadcast_to(xp.arange(a.shape[1]), order.shape)
@@ -86,8 +113,10 @@ def slogdet(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
         order = xp.take_along_axis(order, order, axis=1)
     odd, sizes = (least != rows).sum(axis=1) % 2, xp.abs(diagonal)
     with np.errstate(divide="ignore"):
-        sign = (diagonal / xp.where(sizes == 0, 1, sizes)).prod(axis=1) * (1 - 2 * odd) + 0
+        phases = divided(xp, diagonal, xp.where(sizes == 0, 1, sizes))
+        sign = phases.prod(axis=1) * (1 - 2 * odd) + 0
         log = xp.log(sizes.astype(np.float64)).sum(axis=1)
+    log -= xp.asarray(np.ravel(shifts) * a.shape[1] * np.log(2))
     return [chunk.shaped(sign.astype(a.dtype)), chunk.shaped(log.astype(sizes.dtype))], None
 
 
@@ -119,8 +148,8 @@ def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Wor
     if not a.size:
         return [chunk.shaped(b)], None
     _, n, k = b.shape
-    with np.errstate(all="ignore"):
-        norm = xp.minimum(xp.abs(a).sum(axis=1).max(axis=1), np.finfo(a.dtype).max)
+    shifts, norm = chunk.make_safe(a), _norms(chunk, a)
+    shifts = shifts - chunk.make_safe(b, beside=norm)
     sweeps = Triangle(True, unit=not definite), Triangle(definite, "C" if definite else "N")
     if definite:
         _potrf(chunk, a)
@@ -132,7 +161,8 @@ def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Wor
     probes = np.random.default_rng(0).standard_normal((n, PROBES)).astype(norm.dtype)
     x[:, :, :k], x[:, :, k:] = b, scale[:, None, None] * chunk.backend.asarray(probes)
     _substitute(chunk, a, x, sweeps)
-    return [chunk.shaped(x[:, :, :k].copy())], _condition(chunk, a, x[:, :, k:], scale, sweeps)
+    solutions = _solution(chunk, x[:, :, :k].copy(), shifts)
+    return [solutions], _condition(chunk, a, x[:, :, k:], scale, sweeps)
 
 
 def _condition(
@@ -158,19 +188,19 @@ def qr(chunk: Chunk, with_q: bool, a: Array) -> tuple[list[Array], None]:
     (_, m, n), k, xp = a.shape, min(a.shape[1:]), chunk.backend.xp
     if not a.size:
         q, r = chunk.shaped(chunk.empty(m, k)), chunk.shaped(chunk.empty(k, n))
-        return [q, r] if with_q else [r], None
-    scales = chunk.normalize(a)
+        return [r, q] if with_q else [r], None
+    shifts = chunk.normalize(a)
     tau = backend.geqrf_stack(a)[:, :, None]
-    r = chunk.shaped(chunk.clear(a[:, :k] * scales[:, None, None], keep=UPPER))
+    chunk.unshift(r := chunk.clear(a[:, :k].copy(), keep=UPPER), shifts, "R")
     if not with_q:
-        return [r], None
+        return [chunk.shaped(r)], None
     # Q = (I - V T V^H) I[:, :k], where T = (I + diag(tau) triu(V^H V, 1))^-1 diag(tau)
     eye = xp.eye(m, k, dtype=a.dtype)
     v = chunk.clear(a[:, :, :k], keep=STRICTLY_LOWER) + eye
     adjoint = v.conj().swapaxes(1, 2)
     y = chunk.copied(tau * adjoint[:, :, :k])
     backend.trsm_stack(chunk.copied(tau * (adjoint @ v)), y, lower=False, unit=True)
-    return [chunk.shaped(eye - v @ y), r], None
+    return [chunk.shaped(r), chunk.shaped(eye - v @ y)], None
 
 
 @named("eigh")
@@ -178,8 +208,9 @@ def eigh(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
     a = chunk.load("a", a, LOWER)
     drop_imaginary_diagonal(chunk.backend, a)
     if a.size:
-        scales = chunk.normalize(a)
-        values = chunk.backend.eigh_stack(a, vectors=vectors) * scales[:, None]
+        shifts = chunk.normalize(a)
+        values = chunk.backend.eigh_stack(a, vectors=vectors)
+        chunk.unshift(values, shifts, "an eigenvalue")
     else:
         values = chunk.backend.xp.empty(a.shape[:2], np.finfo(a.dtype).dtype)
     return [chunk.shaped(x) for x in (values, a)[: 1 + vectors]], None

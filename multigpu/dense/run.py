@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from distributed import get_worker
 
+from multigpu.backend.exponents import overflow
 from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.select import CPU
 from multigpu.dense.blas.combination import combine
 from multigpu.dense.matrix.chunks import Chunked, Operand
 from multigpu.dense.matrix.distributed import DistributedMatrix
@@ -34,6 +36,8 @@ class Output(NamedTuple):
     """A small value for the caller, taken from rank 0."""
     keep: Any = None
     """Matrices and host values, in named tuples and lists, that stay for later runs."""
+    finite: str | None = None
+    """If the first result may overflow, what the error then calls it."""
 
 
 class Job(NamedTuple):
@@ -105,14 +109,22 @@ def run(
         grid = Grid(backend, communicator, job.placement, job.dtype, room if paged else None)
         args = [_mapped(state.value, lambda a: a.attached(grid))] if state else []
         args += [x.opened(grid.rank, own) for x, own in zip(job.operands, chunks, strict=True)]
-        results, note, keep = job.function(grid, *args)
+        results, note, keep, finite = job.function(grid, *args)
         waiting, handed = list(results), []
         del args, results
         for distribution, dtype in job.results:
             handed.append(_chunks(grid, waiting.pop(0), distribution, dtype))
         state = None if keep is None else State.of(keep, on_host=grid.paged)
-    flops = grid.world.allreduce(np.array([grid.counter.flops]))[0]
+    overflowed = bool(finite) and not all(_is_finite(backend, x) for x in handed[0] or ())
+    flops, overflows = grid.world.allreduce(np.array([grid.counter.flops, overflowed], float))
+    if finite and overflows:
+        raise grid.failure(overflow(finite, job.results[0][1]))
     return Outcome(handed, note, float(flops), grid.paged, state)
+
+
+def _is_finite(backend: Backend, x: Array) -> bool:
+    sums, _, largest = (CPU if isinstance(x, np.ndarray) else backend).sizes(x)
+    return bool(np.isfinite(largest).all() and not np.isnan(sums).any())
 
 
 def _room_for(nbytes: int) -> AbstractContextManager[None]:

@@ -70,13 +70,17 @@ def test_panels_wider_than_one_run_of_swaps(here, block):
             assert backward_error(transposed(a, trans), x, b) < 100 * eps(np.float32)
 
 
-def test_a_pivot_that_overflows_is_refused(place):
-    a = np.float32([[2e38, 2e38], [2e38, -2e38]])
-    for matrices, block in ((a, None), (a, 1), (a[None], None)):
+def test_growth_beyond_the_range_is_refused(here):
+    a = np.eye(140, dtype=np.float32) - np.tri(140, k=-1, dtype=np.float32)
+    a[:, -1] = 1
+    for matrices, block in ((a, None), (a, 32), (a[None], None)):
         with pytest.raises(np.linalg.LinAlgError, match="overflows"):
-            mg.solve(place.put(matrices), a[0], block=block)
+            mg.solve(here.put(matrices), a[0], block=block)
 
 
-def test_a_subnormal_pivot_is_refused_on_the_cpu():
-    with pytest.raises(np.linalg.LinAlgError, match="underflows"):
-        mg.lu(np.array([[1.0, 1], [1, -1]]) * 1e-310)
+def test_a_large_panel_is_factored_by_halves_on_the_cpu(monkeypatch):
+    a = random((90, 70))
+    whole = mg.lu(a)
+    monkeypatch.setattr("multigpu.backend.cpu.lapack._COPIED_BYTES", 4000)
+    for x, expected in zip(mg.lu(a), whole, strict=True):
+        np.testing.assert_allclose(x, expected, atol=1e-12)

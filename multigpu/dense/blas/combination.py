@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.entries import first_not_finite
+from multigpu.backend.exponents import is_safe, shift_in_place, shifts_for
 from multigpu.backend.protocol import WHOLE, Array, Band, DType
 from multigpu.backend.select import to_host
 from multigpu.dense.matrix.distributed import DistributedMatrix
@@ -78,14 +79,30 @@ def add_diagonal(a: DistributedMatrix, values: Any, below: int = 0) -> None:
         block[index, index] += a.backend.asarray(np.full(len(block), own, a.dtype))
 
 
-def load(source: Tiled, name: str, out: DistributedMatrix, band: Band = WHOLE) -> float:
-    """Copy `band` of a caller's matrix into the corner of `out`, and return its 1-norm.
+def load(source: Tiled, name: str, out: DistributedMatrix, band: Band = WHOLE) -> Array:
+    """Copy `band` of a caller's matrix into the corner of `out`, and return its columns' 1-norms.
 
     Raises if the band holds NaN or infinity. `name` is what the caller knows the matrix as.
     """
     sums = to_host(copy_with_sums(source, out, band))
     refuse_not_finite(out, name, sums, band)
-    return float(sums.max(initial=0))
+    return sums
+
+
+def shift(a: DistributedMatrix, shifts: Any) -> None:
+    """Multiply the matrix, or each of its columns, by 2 to the power of `shifts`."""
+    if np.any(shifts):
+        own = np.broadcast_to(shifts, a.shape[1])[a.columns.indices(a.q)]
+        for slab in a.slabs:
+            shift_in_place(a.backend.xp, a.array(slab, write=True).T, own[slab.columns, None])
+
+
+def shift_columns(a: DistributedMatrix, sums: Array, beside: float = 1) -> Any:
+    """Shift columns with these 1-norms into the safe range, and return the shifts."""
+    if is_safe(sums, a.dtype, beside).all():
+        return 0
+    shift(a, shifts := shifts_for(sums, a.dtype, beside))
+    return shifts
 
 
 def copy_with_sums(source: Tiled, out: DistributedMatrix, band: Band) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from multigpu.backend.exponents import overflow
 from multigpu.backend.protocol import Array
 from multigpu.batched.chunk import Chunk
 from multigpu.batched.spreading import Each, over_stack
@@ -78,11 +79,7 @@ def _checked_product(grid: Grid, a: Tiled, b: Tiled) -> Output:
     del c
     checked_copy(grid, a, "a")
     checked_copy(grid, b, "b")
-    raise grid.failure(_overflow("the product"))
-
-
-def _overflow(what: str) -> np.linalg.LinAlgError:
-    return np.linalg.LinAlgError(f"{what} overflows; scale the operands, or use a wider dtype")
+    raise grid.failure(overflow("the product", grid.dtype))
 
 
 @named("matmul")
@@ -93,5 +90,5 @@ def _matmul(chunk: Chunk, a: Array, b: Array) -> tuple[list[Array], None]:
     if c.size and (found := chunk.first(~xp.isfinite(c).reshape(-1, *c.shape[-2:]))):
         chunk.load("a", a)
         chunk.load("b", b)
-        raise _overflow(f"product {found[0]}")
+        raise overflow(f"product {found[0]}", c.dtype)
     return [c], None

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from multigpu.backend.entries import IN_RANGE, drop_imaginary_diagonal, scales_for
+from multigpu.backend.exponents import is_safe, shifts_for
 from multigpu.backend.protocol import LOWER, STRICTLY_UPPER, WHOLE, Array, Band
 from multigpu.backend.select import to_host
-from multigpu.dense.blas.combination import combine, refuse_not_finite
+from multigpu.dense.blas.combination import combine, refuse_not_finite, shift
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import whole_columns
 from multigpu.dense.matrix.grid import Grid
@@ -54,6 +55,14 @@ def measure(a: DistributedMatrix, name: str | None = None, stored: Band = WHOLE)
 def is_finite(a: DistributedMatrix) -> bool:
     sizes = measure(a)  # Finite entries can overflow a sum, but cannot make it NaN.
     return bool(np.isfinite(sizes.largest).all() and not np.isnan(sizes.sums).any())
+
+
+def made_safe(a: DistributedMatrix, norm: float) -> tuple[float, int]:
+    """Shift a matrix of this 1-norm into the safe range. Return its new norm, and the shift."""
+    if is_safe(norm, a.dtype):
+        return norm, 0
+    shift(a, by := int(shifts_for(norm, a.dtype)))
+    return measure(a).one_norm, by
 
 
 def checked_copy(grid: Grid, a: Tiled, name: str) -> DistributedMatrix:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from multigpu.backend.exponents import lifted_trsm
 from multigpu.backend.protocol import WHOLE, Array, DType, Trans
 from multigpu.dense.blas.panels import Panel, broadcast_panel, panel_of
 from multigpu.dense.blas.steps import Piece, panels_of, steps_over
@@ -24,6 +25,7 @@ class Sweep:
     lower: bool
     trans: Trans = "N"
     unit: bool = False
+    tiny_pivots: bool = False
 
     def is_forward(self) -> bool:
         return self.lower == (self.trans == "N")
@@ -34,7 +36,11 @@ class Sweep:
 
     def divide(self, panel: Panel, x_k: Array) -> None:
         """x[k] = op(T[k, k])^-1 x[k]"""
-        panel.backend.trsm(panel.diagonal, x_k, lower=self.lower, trans=self.trans, unit=self.unit)
+        trsm = partial(panel.backend.trsm, lower=self.lower, trans=self.trans, unit=self.unit)
+        if self.tiny_pivots and not self.unit:
+            lifted_trsm(panel.backend.xp, trsm, panel.diagonal, x_k, self.trans != "N")
+        else:
+            trsm(panel.diagonal, x_k)
 
     def prepare(self, panel: Panel, x: Array, piece: Piece | None = None) -> Array:
         backend, x_k = panel.backend, x[panel.beside_diagonal]

@@ -26,7 +26,7 @@ from multigpu.dense.blas.panels import (
 )
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps, panels_of
 from multigpu.dense.blas.sweeps import Sweep
-from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
+from multigpu.dense.factorizations.triangles import Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
@@ -35,11 +35,11 @@ from multigpu.errors import SingularMatrixError
 
 def factor(grid: Grid, given: Tiled, mirror: Mirror) -> tuple[Triangles, DistributedMatrix]:
     """Return the factor, and the blocks of D. Raises if one of those is singular."""
-    a, norm, (blocks, pivots) = factored(
+    a, summary, (blocks, pivots) = factored(
         grid, "ldl", given, LOWER, partial(factor_in_place, mirror)
     )
     sweeps = _BlockSweep(lower=True, pivots=pivots), _BlockSweep(lower=True, trans=mirror)
-    return Triangles(a, Summary(norm, diagonal_of(a), pivots), sweeps), blocks
+    return Triangles(a, summary._replace(diagonal=diagonal_of(a), pivots=pivots), sweeps), blocks
 
 
 def factor_in_place(mirror: Mirror, a: DistributedMatrix) -> tuple[DistributedMatrix, Array]:

@@ -20,10 +20,10 @@ from multigpu.dense.checks import check_matrix
 from multigpu.dense.context import Context, Result
 from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations.factor import Factor, keeping
-from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
+from multigpu.dense.factorizations.triangles import Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
-from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.dense.run import Output
 from multigpu.errors import NotPositiveDefiniteError
 from multigpu.runtime.data.operands import as_operand
@@ -93,8 +93,8 @@ def _update(
 def factor(grid: Grid, a: Tiled, rough: DType | None = None) -> Triangles:
     """Factor a copy of `a`, or with `rough` a copy in that dtype, on tensor cores."""
     in_place, blocked_from = partial(factor_in_place, rough=bool(rough)), 12288 if rough else 20480
-    matrix, norm, _ = factored(grid, "cholesky", a, LOWER, in_place, rough, blocked_from)
-    return Triangles(matrix, Summary(norm), SWEEPS)
+    matrix, summary, _ = factored(grid, "cholesky", a, LOWER, in_place, rough, blocked_from)
+    return Triangles(matrix, summary, SWEEPS)
 
 
 def cost_of(shape: tuple[int, int]) -> Cost:
@@ -102,8 +102,7 @@ def cost_of(shape: tuple[int, int]) -> Cost:
 
 
 def _triangle(upper: bool, grid: Grid, kept: Triangles) -> Output:
-    l = kept.matrix
-    return Output([Term(l, trans="C", band=UPPER) if upper else Term(l, band=LOWER)])
+    return Output([kept.unshifted(*((UPPER, "C") if upper else (LOWER, "N")), share=1 / 2)])
 
 
 def _diagonal(grid: Grid, kept: Triangles) -> Output:
@@ -167,7 +166,8 @@ class Cholesky(Factor):
         if self._summary.diagonal is None:
             self._summary = self._summary._replace(diagonal=self._run("summary", _diagonal).note)
         diagonal = self._summary.diagonal.real
-        return diagonal.dtype.type(2 * np.log(diagonal, dtype=np.float64).sum())
+        log = 2 * np.log(diagonal, dtype=np.float64).sum()
+        return diagonal.dtype.type(log - len(diagonal) * self._summary.shift * np.log(2))
 
 
 @one_operation()

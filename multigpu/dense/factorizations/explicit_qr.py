@@ -11,7 +11,7 @@ from multigpu.dense.blas.sweeps import Sweep
 from multigpu.dense.factorizations.triangles import Summary, Triangles
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
-from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.dense.matrix.redistribution import Tiled
 
 
 class Explicit(NamedTuple):
@@ -29,9 +29,6 @@ class Explicit(NamedTuple):
 
     def q(self) -> DistributedMatrix:
         return self.columns
-
-    def r(self) -> Term:
-        return Term(self.triangle.matrix, band=UPPER)
 
     def times(self, c: Tiled, name: str, *, adjoint: bool) -> DistributedMatrix:
         """Return Q c or Q^H c."""

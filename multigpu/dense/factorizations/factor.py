@@ -138,4 +138,4 @@ def solution(
     trans: Trans, least_rcond: float | None, grid: Grid, factor: Triangles, b: Tiled | None = None
 ) -> Output:
     x, rcond = factor.solve(b, grid.dtype, trans, least_rcond)
-    return Output([x], rcond)
+    return Output([x], rcond, finite="the inverse" if b is None else "the solution")

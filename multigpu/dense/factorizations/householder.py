@@ -15,8 +15,8 @@ import numpy as np
 
 from multigpu.backend.entries import copied
 from multigpu.backend.protocol import STRICTLY_LOWER, UPPER, WHOLE, Array, Backend
-from multigpu.dense.blas.combination import add_diagonal, load, part_of
-from multigpu.dense.blas.measures import diagonal_of, is_finite
+from multigpu.dense.blas.combination import add_diagonal, load, part_of, shift, shift_columns
+from multigpu.dense.blas.measures import diagonal_of
 from multigpu.dense.blas.panels import Panel, broadcast_panel, extra_of, extras_for, gathered
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps
 from multigpu.dense.blas.sweeps import Sweep, sides_for, substitute
@@ -24,8 +24,7 @@ from multigpu.dense.factorizations.cholesky_qr import cholesky_qr
 from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
-from multigpu.dense.matrix.redistribution import Term, Tiled
-from multigpu.errors import out_of_range
+from multigpu.dense.matrix.redistribution import Tiled
 
 BY_PRODUCTS_FROM = {"cuda": 256}
 """From this width a tall panel is quicker by `cholesky_qr`, which also shares the device with the
@@ -144,8 +143,6 @@ def thin_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
     extra, scaled = backend.empty(2 * n, n, a.dtype), backend.empty(n, n, a.dtype)
     with np.errstate(all="ignore"):
         _by_columns(backend, a, extra)
-    if not (xp.isfinite(a).all() and xp.isfinite(extra).all()):
-        raise out_of_range()
     # Q = I[:, :n] - V T V[top]^H
     q, r = xp.eye(n, m, dtype=a.dtype).T, copied(backend, a[:n], band=UPPER)
     backend.gemm(1, extra[n:], extra[:n], 0, scaled, trans_b="C")
@@ -162,12 +159,8 @@ class Reflections(NamedTuple):
 
     @classmethod
     def of(cls, grid: Grid, a: Tiled, name: str = "a") -> Reflections:
-        matrix, norm, extras = factored(grid, "qr", a, WHOLE, factor_in_place, name=name)
-        # Reflections keep a column's length, so only one whose norm is near the limit overflows.
-        near_limit = norm > float(np.finfo(grid.dtype).max) / (8 * grid.placement.block)
-        if near_limit and not (is_finite(matrix) and is_finite(extras)):
-            raise grid.failure(out_of_range())
-        summary = Summary(norm, diagonal_of(matrix))
+        matrix, summary, extras = factored(grid, "qr", a, WHOLE, factor_in_place, name=name)
+        summary = summary._replace(diagonal=diagonal_of(matrix))
         return cls(Triangles(matrix, summary, (Sweep(lower=False),)), extras)
 
     @property
@@ -182,15 +175,12 @@ class Reflections(NamedTuple):
         substitute(a, [Reflection(True, of_identity=True)], x, self.extras)
         return x
 
-    def r(self) -> Term:
-        """The rows under the triangle are zero, and are left to the caller to crop."""
-        return Term(self.triangle.matrix, band=UPPER)
-
     def times(self, c: Tiled, name: str, *, adjoint: bool) -> DistributedMatrix:
         """Return Q c or Q^H c, for the reduced Q."""
         a = self.triangle.matrix
         x = sides_for(a, (len(a), c.shape[1]), a.grid.dtype)
-        load(c, name, x)
+        shifts = shift_columns(x, load(c, name, x))
         substitute(a, [Reflection(True, "C" if adjoint else "N")], x, self.extras)
+        shift(x, -shifts)
         crops = adjoint and len(a) > a.shape[1]
         return part_of(x, slice(a.shape[1]), slice(None)) if crops else x

@@ -32,7 +32,7 @@ def _pivoted(grid: Grid, factored: Indefinite) -> Triangles:
 
 
 def _refined(grid: Grid, factored: Indefinite, b: Tiled) -> Output:
-    return Output([x := factored.solve(b)], note=x is not None)
+    return Output([x := factored.solve(b)], note=x is not None, finite="the solution")
 
 
 def _inertia(grid: Grid, factored: Indefinite) -> Output:

@@ -22,7 +22,7 @@ from multigpu.dense.checks import check_matrix
 from multigpu.dense.context import Context
 from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations.factor import Factor, cubic_flops, keeping
-from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
+from multigpu.dense.factorizations.triangles import Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import whole_columns
 from multigpu.dense.matrix.grid import Grid
@@ -85,8 +85,8 @@ def _block_row_of_u(panel: Panel, swap: RowMoves, x: Array, piece: Piece) -> Arr
 
 
 def factor(grid: Grid, a: Tiled, dtype: DType | None = None) -> Triangles:
-    matrix, norm, pivots = factored(grid, "lu", a, WHOLE, factor_in_place, dtype, 12288)
-    summary = Summary(norm, diagonal_of(matrix), pivots)
+    matrix, summary, pivots = factored(grid, "lu", a, WHOLE, factor_in_place, dtype, 12288)
+    summary = summary._replace(diagonal=diagonal_of(matrix), pivots=pivots)
     return Triangles(matrix, summary, SWEEPS, row_order(pivots, len(matrix)))
 
 
@@ -101,7 +101,7 @@ def _lower(grid: Grid, kept: Triangles) -> Output:
 
 
 def _upper(grid: Grid, kept: Triangles) -> Output:
-    return Output([Term(kept.matrix, band=UPPER)])
+    return Output([kept.unshifted(UPPER)], finite="U" if kept.summary.shift else None)
 
 
 def _rcond(grid: Grid, kept: Triangles) -> Output:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Literal, overload
 
-from multigpu.backend.protocol import Array, Trans
+from multigpu.backend.protocol import UPPER, Array, Trans
 from multigpu.batched import stacks
 from multigpu.batched.spreading import Each, over_stack
+from multigpu.dense.blas.combination import combine, shift_columns
+from multigpu.dense.blas.measures import measure
 from multigpu.dense.checks import check_matrix
 from multigpu.dense.context import Context, Result, by_columns
 from multigpu.dense.cost import Cost
@@ -16,7 +18,7 @@ from multigpu.dense.factorizations.factor import Factor, cubic_flops, keeping
 from multigpu.dense.factorizations.householder import SCRATCH, Reflections
 from multigpu.dense.factorizations.tsqr import Tree, is_tall
 from multigpu.dense.matrix.grid import Grid
-from multigpu.dense.matrix.redistribution import Tiled
+from multigpu.dense.matrix.redistribution import Term, Tiled
 from multigpu.dense.run import Output
 from multigpu.dense.solvers.conditioning import rank_noise
 from multigpu.runtime.data.arrays import finished
@@ -47,25 +49,30 @@ def _q(grid: Grid, factored: Factored) -> Output:
     return Output([factored.q()])
 
 
-def _r(grid: Grid, factored: Factored) -> Output:
-    return Output([factored.r()])
+def _r(grid: Grid, factored: Factored, *q: Tiled) -> Output:
+    """The rows under the triangle are zero, and the result's shape crops them."""
+    r = factored.triangle.unshifted(UPPER)
+    return Output([r, *q], finite="R" if factored.summary.shift else None)
 
 
 def _times(name: str, adjoint: bool, grid: Grid, factored: Factored, c: Tiled) -> Output:
-    return Output([factored.times(c, name, adjoint=adjoint)])
+    return Output([factored.times(c, name, adjoint=adjoint)], finite="the product")
 
 
 def _solution(
-    trans: Trans, least_rcond: float | None, grid: Grid, factored: Factored, b: Tiled
+    trans: Trans, least_rcond: float | None, grid: Grid, factored: Factored, given: Tiled
 ) -> Output:
+    b = combine(grid, grid.distribution(given.shape, given.tiling()), Term(given))
+    shifts = shift_columns(b, measure(b, "b").sums, factored.summary.norm)
     c = factored.times(b, "b", adjoint=True)
-    x, rcond = factored.triangle.solve(c, grid.dtype, trans, least_rcond)
-    return Output([x], rcond)
+    del b
+    x, rcond = factored.triangle.solve(c, grid.dtype, trans, least_rcond, shifts)
+    return Output([x], rcond, finite="the solution")
 
 
 def _factors(with_q: bool, grid: Grid, a: Tiled) -> Output:
     factored = factor(grid, a)
-    return Output([factored.q(), factored.r()] if with_q else [factored.r()])
+    return _r(grid, factored, factored.q()) if with_q else _r(grid, factored)
 
 
 class QR(Factor):
@@ -179,12 +186,12 @@ def qr(a: Any, *, mode: str = "reduced", block: int | None = None) -> Any:
     a = as_operand(a, "a")
     block = check_matrix(a, block, square=False, stack=True)
     (m, n), k = a.shape[-2:], min(a.shape[-2:])
-    shapes = [(k, n)] if mode == "r" else [(m, k), (k, n)]
+    shapes = [(k, n)] if mode == "r" else [(k, n), (m, k)]
     cost = cost_of((m, n), block)._replace(flops=len(shapes) * cubic_flops(a.shape, 4 / 3))
     if a.ndim > 2:
         each = list(map(Each, shapes))
-        *q, r = over_stack(stacks.qr, [a], mode != "r", results=each, flops=cost.flops)[0]
+        r, *q = over_stack(stacks.qr, [a], mode != "r", results=each, flops=cost.flops)[0]
     else:
         function, results = partial(_factors, mode != "r"), list(map(Result, shapes))
-        *q, r = Context.of(a, block=block).run("qr", function, a, cost=cost, results=results).arrays
+        r, *q = Context.of(a, block=block).run("qr", function, a, cost=cost, results=results).arrays
     return (*q, r) if q else r

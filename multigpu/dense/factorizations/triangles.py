@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from multigpu.backend.exponents import are_tiny, is_safe
 from multigpu.backend.protocol import Array, Band, DType, Trans
 from multigpu.backend.select import to_host
 from multigpu.batched.probes import PROBES, looks_singular, probes_for, scale_for
@@ -18,8 +20,10 @@ from multigpu.dense.blas.combination import (
     load,
     on_host,
     part_of,
+    shift,
+    shift_columns,
 )
-from multigpu.dense.blas.measures import diagonal_of
+from multigpu.dense.blas.measures import diagonal_of, made_safe
 from multigpu.dense.blas.permutation import permute_rows
 from multigpu.dense.blas.sweeps import Sweep, are_few, sides_for, substitute, transposed
 from multigpu.dense.matrix.chunks import Chunked
@@ -41,11 +45,13 @@ class Summary(NamedTuple):
     """What every rank and the caller know of a factor, on the host."""
 
     norm: float
-    """The 1-norm of the matrix."""
+    """The 1-norm of the matrix that was factored."""
     diagonal: Array = None
     """It may be missing where it cannot hold a zero."""
     pivots: Array = None
     """Row i was swapped with row pivots[i]."""
+    shift: int = 0
+    """The matrix that was factored is the caller's times 2 to this power."""
 
     def slogdet(self) -> tuple[np.inexact[Any], np.floating[Any]]:
         """Return that of the diagonal, with the sign of the swaps."""
@@ -53,6 +59,7 @@ class Summary(NamedTuple):
         swaps = np.count_nonzero(self.pivots != np.arange(len(self.pivots)))
         with np.errstate(divide="ignore"):
             sign, log = (-1) ** (swaps % 2) * np.sign(wide).prod(), np.log(np.abs(wide)).sum()
+        log -= len(wide) * self.shift * math.log(2)
         return self.diagonal.dtype.type(sign + 0), self.diagonal.real.dtype.type(log)
 
 
@@ -69,14 +76,27 @@ class Triangles(NamedTuple):
         cls, grid: Grid, a: Tiled, band: Band, sweep: Sweep, name: str = "a", *, operation: str
     ) -> Triangles:
         """Copy a matrix that is triangular already."""
-        matrix, norm, _ = factored(grid, operation, a, band, lambda matrix: None, name=name)
-        diagonal = None if sweep.unit else diagonal_of(matrix)
-        return cls(matrix, Summary(norm, diagonal), (sweep,))
+        matrix = DistributedMatrix.empty(grid, _distribution(grid, a.shape, None), band=band)
+        with grid.task(operation, "load", nbytes=2 * matrix.nbytes):
+            norm = float(load(a, name, matrix, band).max(initial=0))
+        if sweep.unit:
+            return cls(matrix, Summary(1), (sweep,))
+        norm, by = made_safe(matrix, norm)
+        return cls(matrix, Summary(norm, diagonal_of(matrix), shift=by), (sweep,))
+
+    def unshifted(self, band: Band, trans: Trans = "N", share: float = 1) -> Term:
+        """Return a factor of the caller's matrix, which has this share of the shift."""
+        return Term(self.matrix, 2.0 ** (-share * self.summary.shift), trans=trans, band=band)
 
     def solve(
-        self, b: Tiled | None, dtype: DType, trans: Trans = "N", least_rcond: float | None = None
+        self,
+        b: Tiled | None,
+        dtype: DType,
+        trans: Trans = "N",
+        least_rcond: float | None = None,
+        shifted_by: Any = 0,
     ) -> tuple[DistributedMatrix, float | None]:
-        """Return op(A)^-1 b, or without b the inverse.
+        """Return op(A)^-1 b, or without b the inverse. The columns of b may be shifted already.
 
         Given `least_rcond`, also return the reciprocal condition if it may be below that, or 1.
         """
@@ -87,14 +107,15 @@ class Triangles(NamedTuple):
         with grid.task("solve", "start", nbytes=x.nbytes):
             if b is None:
                 add_diagonal(x, 1)
-            else:
-                load(b, "b", x)
+            sums = np.ones(count) if b is None else load(b, "b", x)[:count]
+            shifts = shift_columns(x, _padded(sums, x), self.summary.norm)
         if (zeros := np.flatnonzero(self.summary.diagonal == 0)).size:
             raise grid.failure(SingularMatrixError(zeros[0]))
         probes = probes_for(n, self.summary.norm, dtype) if checks else None
         if rides:
             add(Term(Chunked.replicated(probes), at=(0, count)), x)
         self.sweep(x, trans)
+        shift(x, _padded(np.full(count, self.summary.shift - shifted_by), x) - shifts)
         if not (least_rcond and checks):
             return x, None
         probed = on_host(x, slice(count, x.shape[1])) if rides else self.on_host(probes, trans)
@@ -105,7 +126,10 @@ class Triangles(NamedTuple):
     def sweep(self, x: DistributedMatrix, trans: Trans = "N") -> None:
         if trans == "N" and self.order is not None:
             permute_rows(x, self.order)
-        substitute(self.matrix, self.sweeps if trans == "N" else transposed(self.sweeps, trans), x)
+        sweeps, diagonal = list(self.sweeps), self.summary.diagonal
+        if diagonal is not None and are_tiny(diagonal).any():
+            sweeps = [replace(sweep, tiny_pivots=True) for sweep in sweeps]
+        substitute(self.matrix, sweeps if trans == "N" else transposed(sweeps, trans), x)
         if trans != "N" and self.order is not None:
             permute_rows(x, np.argsort(self.order))
 
@@ -134,6 +158,11 @@ class Triangles(NamedTuple):
         return scale / norm / largest if 0 < largest < math.inf else 0
 
 
+def _padded(values: Array, x: DistributedMatrix) -> Array:
+    """Add zeros for the probes."""
+    return np.concatenate([values, np.zeros(x.shape[1] - len(values), values.dtype)])
+
+
 def factored(
     grid: Grid,
     operation: str,
@@ -143,27 +172,29 @@ def factored(
     dtype: DType | None = None,
     blocked_from: int | None = None,
     name: str = "a",
-) -> tuple[DistributedMatrix, float, Value]:
-    """Factor a checked copy of `band`. Return it, the 1-norm of `a`, and what `in_place` gives.
+) -> tuple[DistributedMatrix, Summary, Value]:
+    """Factor a checked copy of `band`. Return it, its norm and shift, and what `in_place` gives.
 
     With `blocked_from`, a lone device may take panels wider than a block. In the caller's process
     one call of cuSOLVER is faster below that order, and one of LAPACK always.
     """
     distribution = _distribution(grid, a.shape, blocked_from)
     matrix = DistributedMatrix.empty(grid, distribution, dtype, band=band)
-    if not (blocked_from and grid.placement.whole and len(distribution.columns.owners) == 1):
-        with grid.task(operation, "load", nbytes=2 * matrix.nbytes):
-            norm = load(a, name, matrix, band)
-        return matrix, norm, in_place(matrix)
-    with grid.task(operation, "whole", 0):
-        sums = copy_with_sums(a, matrix, band)
-        try:
-            value = in_place(matrix)
-        finally:
-            # The entries are checked only now, so that the device does not wait for the host.
-            if not math.isfinite(norm := float(to_host(sums).max(initial=0))):
-                load(a, name, DistributedMatrix.empty(grid, distribution, dtype), band)
-    return matrix, norm, value
+    if blocked_from and grid.placement.whole and len(distribution.columns.owners) == 1:
+        # The entries are checked only afterwards, so that the device does not wait for the host.
+        with grid.task(operation, "whole", 0):
+            sums = copy_with_sums(a, matrix, band)
+            try:
+                value = in_place(matrix)
+            except np.linalg.LinAlgError:
+                if is_safe(to_host(sums).max(initial=0), matrix.dtype):
+                    raise
+            else:
+                if is_safe(norm := float(to_host(sums).max(initial=0)), matrix.dtype):
+                    return matrix, Summary(norm), value
+    with grid.task(operation, "load", nbytes=2 * matrix.nbytes):
+        norm, by = made_safe(matrix, float(load(a, name, matrix, band).max(initial=0)))
+    return matrix, Summary(norm, shift=by), in_place(matrix)
 
 
 def _distribution(grid: Grid, shape: tuple[int, int], blocked_from: int | None) -> Distribution:

@@ -11,13 +11,14 @@ from typing import NamedTuple
 from multigpu.backend.entries import copied
 from multigpu.backend.protocol import UPPER
 from multigpu.dense.blas.combination import load
+from multigpu.dense.blas.measures import made_safe
 from multigpu.dense.blas.sweeps import Sweep
 from multigpu.dense.factorizations.householder import thin_qr
 from multigpu.dense.factorizations.triangles import Summary, Triangles
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import Axis, Distribution, rows_as_they_lie
 from multigpu.dense.matrix.grid import Grid
-from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.runtime.data.regions import even_sizes
 from multigpu.runtime.execution.placement import LOPSIDED
 
@@ -40,18 +41,20 @@ class Tree(NamedTuple):
 
     @classmethod
     def of(cls, grid: Grid, a: Tiled, name: str = "a") -> Tree:
-        levels, n = list[DistributedMatrix](), a.shape[1]
+        levels, n, shift = list[DistributedMatrix](), a.shape[1], 0
         while not levels or len(levels[-1].rows.owners) > 1:
             level = _by_rows(grid, _leaves(grid, a, n * (_CHILDREN if levels else 2)), n)
             with grid.task("qr", "load", nbytes=2 * level.nbytes):
-                load(a, name, level)
+                shift += made_safe(level, float(load(a, name, level).max(initial=0)))[1]
             a = stacked = _by_rows(grid, _squares(level), n)
             for leaf, top in zip(level.slabs, stacked.slabs, strict=True):
                 with grid.task("qr", "leaf"):
                     leaf.device, r = thin_qr(grid.backend, level.array(leaf, write=True))
                     grid.backend.copy(r, out=stacked.array(top, write=True))
             levels.append(level)
-        return cls(levels, Triangles.as_given(grid, a, UPPER, Sweep(lower=False), operation="qr"))
+        last = Triangles.as_given(grid, a, UPPER, Sweep(lower=False), operation="qr")
+        summary = last.summary._replace(shift=shift + last.summary.shift)
+        return cls(levels, last._replace(summary=summary))
 
     @property
     def summary(self) -> Summary:
@@ -62,9 +65,6 @@ class Tree(NamedTuple):
         for level in reversed(lower):
             q = _times(level, q, "Q", adjoint=False)
         return q
-
-    def r(self) -> Term:
-        return Term(self.triangle.matrix, band=UPPER)
 
     def times(self, c: Tiled, name: str, *, adjoint: bool) -> DistributedMatrix:
         """Return Q c or Q^H c."""

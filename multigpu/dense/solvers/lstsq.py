@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.entries import conjugate_in_place, scales_for
+from multigpu.backend.exponents import overflow, shifted
 from multigpu.backend.protocol import Array
-from multigpu.dense.blas.combination import combine
+from multigpu.dense.blas.combination import combine, shift
 from multigpu.dense.blas.measures import (
     measure,
 )
@@ -103,14 +104,17 @@ def _lstsq(cutoff: float, grid: Grid, a: Chunked, given: Tiled) -> Output:
     v = combine(grid, vh.shape, Term(vh, inverses, trans="C"))
     x, residuals = product(grid, v, product(grid, u, c, ("C", "N"))), np.zeros(b.shape[1])
     with np.errstate(over="ignore"):
-        x = x if (scales == unit).all() else combine(grid, x.shape, Term(x, unit / scales))
         if wide:
             x = _conjugated(factor.times(_conjugated(x), "x", adjoint=False))
         elif rank == n < m:
             fitted = factor.times(c, "b", adjoint=False)
             errors = combine(grid, b.distribution, Term(b), Term(fitted, -1))
             residuals = (measure(errors).squares / scales / scales).astype(s.dtype)
-    return Output([x, s, residuals, np.empty(0)], rank)
+    shift(x, factor.summary.shift + np.frexp(unit)[1] - np.frexp(scales)[1])
+    s = shifted(np, s, -factor.summary.shift)
+    if not np.isfinite(s).all():
+        raise grid.failure(overflow("a singular value", s.dtype))
+    return Output([x, s, residuals, np.empty(0)], rank, finite="the solution")
 
 
 def _conjugated(x: DistributedMatrix) -> DistributedMatrix:

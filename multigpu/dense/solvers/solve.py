@@ -114,16 +114,16 @@ def solve(
 def _solve(kind: str, refines: bool, grid: Grid, a: Tiled, b: Tiled) -> Output:
     """The note says whether the solve was in full precision, and the condition if it looks bad."""
     if refines and (x := mixed.solve_mixed(grid, kind, a, b)) is not None:
-        return Output([x], (False, None))
+        return Output([x], (False, None), finite="the solution")
     if kind in ("sym", "her"):
         indefinite = Indefinite.of(grid, a, "T" if kind == "sym" else "C")
         if (x := indefinite.solve(b)) is not None:
-            return Output([x], (True, None))
+            return Output([x], (True, None), finite="the solution")
         a = indefinite.given
         del indefinite
     factor = cholesky.factor(grid, a) if kind == "pos" else lu.factor(grid, a)
     x, rcond = factor.solve(b, grid.dtype, least_rcond=float(np.finfo(grid.dtype).eps))
-    return Output([x], (True, rcond))
+    return Output([x], (True, rcond), finite="the solution")
 
 
 @one_operation()
@@ -181,7 +181,7 @@ def solve_triangular(
 def _solve_triangular(band: Band, how: stacks.Triangle, grid: Grid, a: Tiled, b: Tiled) -> Output:
     sweep = Sweep(how.lower, unit=how.unit)
     triangle = Triangles.as_given(grid, a, band, sweep, operation="solve_triangular")
-    return Output([triangle.solve(b, grid.dtype, how.trans)[0]])
+    return Output([triangle.solve(b, grid.dtype, how.trans)[0]], finite="the solution")
 
 
 def _system(a: Any, b: Any, block: int | None) -> tuple[Array, Array, int | None]:

@@ -90,4 +90,4 @@ def _diagonalize(context: Context, a: Array, *, vectors: bool) -> list[Array]:
 
 
 def _spread(vectors: bool, grid: Grid, a: Tiled) -> Output:
-    return Output(spectrum.diagonalize(grid, a, vectors=vectors))
+    return Output(spectrum.diagonalize(grid, a, vectors=vectors), finite="an eigenvalue")

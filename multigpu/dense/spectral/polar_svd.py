@@ -46,7 +46,8 @@ def by_polar(grid: Grid, given: Tiled, *, vectors: bool) -> Decomposition:
         raise grid.failure(not_converged("the polar decomposition"))
 
     values, v = diagonalize(grid, combine(grid, a.shape, Term(h, -1)), vectors=vectors)
-    s = (np.maximum(-values.astype(np.float64), 0) / scale + 0.0).astype(real)
+    with np.errstate(over="ignore"):
+        s = (np.maximum(-values.astype(np.float64), 0) / scale + 0.0).astype(real)
     if v is None:
         return None, s, None
     del a, h

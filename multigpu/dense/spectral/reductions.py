@@ -127,9 +127,11 @@ def _tridiagonalize(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
     drop_imaginary_diagonal(chunk.backend, a)
     if not a.size:
         return [chunk.shaped(x) for x in (*_no_diagonals(chunk, a), a)], None
-    scales = chunk.normalize(a)[:, None]
+    shifts = chunk.normalize(a)
     d, e = chunk.backend.tridiagonalize_stack(a)
-    return [chunk.shaped(x) for x in (d * scales, e * scales, a)], None
+    for diagonal in (d, e):
+        chunk.unshift(diagonal, shifts, "an entry of the reduced form")
+    return [chunk.shaped(x) for x in (d, e, a)], None
 
 
 @named("bidiagonalize")
@@ -139,8 +141,10 @@ def _bidiagonalize(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
     if not a.size:
         nothing = *_no_diagonals(chunk, a), chunk.empty(m, k), chunk.empty(k, n)
         return [chunk.shaped(x) for x in nothing], None
-    scales = chunk.normalize(a)[:, None]
+    shifts = chunk.normalize(a)
     u = chunk.copied(a.swapaxes(1, 2)) if m < n else a
     d, e, vh = chunk.backend.bidiagonalize_stack(u)
     u, vh = (vh.swapaxes(1, 2), u.swapaxes(1, 2)) if m < n else (u, vh)
-    return [chunk.shaped(x) for x in (d * scales, e * scales, u, vh)], None
+    for diagonal in (d, e):
+        chunk.unshift(diagonal, shifts, "an entry of the reduced form")
+    return [chunk.shaped(x) for x in (d, e, u, vh)], None

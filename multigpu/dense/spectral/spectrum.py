@@ -67,7 +67,8 @@ def diagonalize(grid: Grid, a: Tiled, *, vectors: bool) -> tuple[Array, Tiled | 
         return _conquer(grid, [a], vectors)[0]
     copy, scale, sizes = in_range(read(grid, a, "C"))
     values, v = _divide_and_conquer(copy, sizes.frobenius, vectors)
-    return (values / scale).astype(np.finfo(grid.dtype).dtype), v
+    with np.errstate(over="ignore"):
+        return (values / scale).astype(np.finfo(grid.dtype).dtype), v
 
 
 class _Part(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from multigpu.backend.protocol import LOWER, Array, DType
+from multigpu.backend.exponents import shifted
+from multigpu.backend.protocol import LOWER, UPPER, Array, DType
 from multigpu.backend.select import to_host
 from multigpu.batched.chunk import Chunk
 from multigpu.batched.spreading import Each, over_stack
@@ -118,7 +119,7 @@ def _flops(m: int, n: int, vectors: bool) -> float:
 
 
 def _spread(vectors: bool, grid: Grid, a: Chunked) -> Output:
-    return Output(_through_qr(grid, a, vectors, decompose))
+    return Output(_through_qr(grid, a, vectors, decompose), finite="a singular value")
 
 
 def _through_qr(
@@ -130,6 +131,7 @@ def _through_qr(
     if m != n:
         factor = qr.factor(grid, a.T, "the transpose of a") if wide else qr.factor(grid, a)
     u, s, vh = of_square(grid, square_of(factor) if factor else a, vectors=vectors)
+    s = shifted(np, s, -factor.summary.shift if factor else 0)
     if u is None or vh is None:
         return [s]
     u = factor.times(u, "u", adjoint=False) if factor else u
@@ -137,9 +139,9 @@ def _through_qr(
 
 
 def square_of(factor: qr.Factored, *, transposed: bool = False) -> DistributedMatrix:
-    """Return the R of a tall matrix, or its transpose."""
+    """Return the R of a tall matrix, or its transpose, with the factor's shift."""
     stored = factor.triangle.matrix
-    term = Term(stored, trans="T", band=LOWER) if transposed else factor.r()
+    term = Term(stored, trans="T", band=LOWER) if transposed else Term(stored, band=UPPER)
     return combine(stored.grid, (stored.shape[1], stored.shape[1]), term)
 
 
@@ -167,7 +169,7 @@ def _svd(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
     if not a.size:
         u, s, vh = chunk.empty(m, k), backend.xp.empty((count, k), real), chunk.empty(k, n)
     else:
-        scales = chunk.normalize(a)
+        shifts = chunk.normalize(a)
         a = chunk.copied(a.swapaxes(1, 2)) if m < n else a
         u, s, vh, declined = backend.svd_stack(a, vectors=vectors)
         for i in declined:  # These are large, and close to singular.
@@ -176,7 +178,7 @@ def _svd(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
             s[i] = backend.asarray(values)
             for out, x in zip((u, vh), pair, strict=False):
                 out[i] = x.array(x.slabs[0])
-        s = s * scales[:, None]
+        chunk.unshift(s, shifts, "a singular value")
         if vectors and m < n:
             u, vh = vh.swapaxes(1, 2), u.swapaxes(1, 2)
     return [chunk.shaped(x) for x in (s, u, vh)[: 3 if vectors else 1]], None

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from multigpu.backend.exponents import overflow, shift_in_place
 from multigpu.backend.protocol import Array
 from multigpu.backend.sparse_protocol import Csr, Ratio
 from multigpu.runtime.data.operands import common_dtype
@@ -84,12 +85,16 @@ def _propagate(space: Space, block: Block, rows: moving.Rows, t: complex) -> tup
     check_finite("b", total, block.rows.start)
     if not total.size:
         return total, None
+    # Only the product t A need be in range, and the size of b is carried apart.
+    half = (shift := space.normalize_matrix()) // 2
+    t = t * 2.0**-half * 2.0 ** (half - shift)
     mean, shifted = _without_mean(space, block)
     degree, steps = _degree_and_steps(space, shifted, abs(t))
     steps = max(steps, math.ceil(min(abs((t * mean).real) / _GROWTH, _SPANNING_STEPS)))
     space.use(shifted)
     term, following = space.vector(total.shape[1:]), space.vector(total.shape[1:])
     factor, unit = Ratio(np.exp(t * mean / steps).item()), np.finfo(space.dtype).eps / 2
+    shifts = space.normalize(total)
     for _ in range(steps):
         # total = e^(t mean / steps) sum over j of (t B / steps)^j total / j!
         space.combine((ONE, total), out=term)
@@ -103,17 +108,19 @@ def _propagate(space: Space, block: Block, rows: moving.Rows, t: complex) -> tup
                 if (last + before <= unit * whole).all():
                     break
         space.combine((factor, total), out=total)
-        if space.vectors.read()[1] or not np.isfinite(space.largest(total)).all():
-            raise np.linalg.LinAlgError(
-                f"expm(t A) b overflows {space.dtype}; use a smaller t, or a wider dtype"
-            )
+        if space.vectors.read()[1]:
+            raise overflow("expm(t A) b", space.dtype)
+        shifts = shifts + space.normalize(total)
         space.report()
+    shift_in_place(space.backend.xp, total, -shifts)
+    if not np.isfinite(space.largest(total)).all():
+        raise overflow("expm(t A) b", space.dtype)
     return total, None
 
 
 def _without_mean(space: Space, block: Block) -> tuple[complex, Csr]:
     """Split A into mean I + B, where B has zero trace, and so tends to have a smaller norm."""
-    xp, a = space.backend.xp, csr.unblocked(block.matrix).astype(space.dtype)
+    xp, a = space.backend.xp, csr.unblocked(space.matrix)
     diagonal = csr.diagonal(a._replace(indices=a.indices - block.below))
     share = diagonal.astype(np.result_type(a.dtype, np.float64)) / block.width
     mean = space.communicator.allreduce(share.sum(keepdims=True)).astype(a.dtype).item()

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from multigpu.backend.exponents import shift_in_place, shifted
 from multigpu.backend.protocol import Array, DType
 from multigpu.errors import ConvergenceError
 from multigpu.runtime.data.operands import check_choice, common_dtype, positive_integer
@@ -173,13 +174,11 @@ def _solve(
         if given:
             v[:] = moving.side_by_side(space.backend, given, space.dtype).reshape(len(v))
             check_finite(name, v, block.rows.start)
-    if not len(b) or not (largest := space.largest(b)[0]):
+    if not len(b) or not space.largest(b)[0]:
         return space.vector(), [0.0]
-    # Scale b to about 1 by a power of two, so that no square overflows or underflows.
-    most = -np.finfo(space.dtype).minexp - 1
-    scale = 2.0 ** int(np.clip(np.frexp(min(largest, 1e308))[1], -most, most))
-    b *= 1 / scale
-    x *= 1 / scale
+    # No square may overflow or underflow.
+    xp, shift = space.backend.xp, int(space.normalize(b)) - space.normalize_matrix()
+    shift_in_place(xp, x, shift)
 
     norm = math.sqrt(abs(space.dot(b, b).over[0].item()))
     true_norm = partial(space.residual, x, b, out=r)
@@ -196,9 +195,9 @@ def _solve(
         history.extend([reached := true_norm()])
         best, futile = min(best, reached), 0 if reached < _PROGRESS * best else futile + 1
 
-    solution = x * scale
-    if space.largest(solution * (1 / scale) - x)[0] > 0:  # x has left the dtype's range.
-        x[:] = solution * (1 / scale)
+    solution = shifted(xp, x, -shift)
+    if space.largest((stored := shifted(xp, solution, shift)) - x)[0] > 0:  # It is out of range.
+        x[:] = stored
         del history.residuals[-1]
         history.extend([true_norm()])
     history.extend([], last=True)

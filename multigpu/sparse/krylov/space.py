@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from multigpu.backend.exponents import shift_in_place, shifted
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr, Product, Ratio
@@ -39,12 +40,29 @@ class Space:
         ends = np.cumsum(counts).tolist()
         self._places = {p: slice(ends[p] - n, ends[p]) for p, n in enumerate(ghosts) if n}
         self._with_ghosts: dict[int, tuple[Array, Array]] = {}
+        self._shift = 0
         self.use(block.matrix)
 
     def use(self, a: Csr) -> None:
         """From now on multiply by `a`, which has the block's columns."""
-        self._product: Product = self.backend.sparse.product(a.astype(self.dtype))
-        self._nnz = a.data.size
+        self.matrix, self._nnz = a.astype(self.dtype), a.data.size
+        self._product: Product = self.backend.sparse.product(self.matrix)
+
+    def normalize_matrix(self) -> int:
+        """Raise the matrix by a power of two if its squares are out of range, and return that."""
+        a, xp, limits = self.matrix, self.backend.xp, np.finfo(self.dtype)
+        parts = a.data.reshape(-1).view(limits.dtype)
+        ends = xp.stack([parts.min(), parts.max()]) if parts.size else xp.zeros(1)
+        if abs(exponent := int(np.frexp(self.largest(ends)[0])[1])) > limits.maxexp // 4:
+            self._shift = -exponent
+            self.use(a._replace(data=shifted(xp, a.data, self._shift)))
+        return self._shift
+
+    def normalize(self, x: Array) -> Array:
+        """Raise a vector, or each column, to about 1 by a power of two, and return those."""
+        shifts = -np.frexp(np.minimum(self.largest(x)[0], np.finfo(x.dtype).max))[1]
+        shift_in_place(self.backend.xp, x, shifts)
+        return shifts
 
     def vector(self, sides: tuple[int, ...] = ()) -> Array:
         """Return a zero vector with space around it for the ghosts, so a product need not copy."""
@@ -92,6 +110,8 @@ class Space:
             space = Space(
                 self.backend, self.communicator, self._block, self._halo, self._ghosts, wide
             )
+            if self._shift:
+                space.use(self.matrix)
             precise, r = space.vector(), space.vector()
             precise[:] = x
             norm = space.residual(precise, b.astype(wide), out=r)
@@ -116,7 +136,10 @@ class Space:
         """Return M^-1 r in `out`, or `r` itself if there is no preconditioner."""
         if not self.factors:
             return r
-        self.factors.solve(self.backend, r, out)
+        # M belongs to the unshifted matrix, and half the shift on each side keeps it in range.
+        xp, half = self.backend.xp, self._shift // 2
+        self.factors.solve(self.backend, shifted(xp, r, -half), out)
+        shift_in_place(xp, out, half - self._shift)
         self.flops += 2 * sum(len(t.matrix.data) for t in self.factors.triangles)
         return out
 

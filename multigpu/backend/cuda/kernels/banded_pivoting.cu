@@ -134,6 +134,7 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
   // Rounding errors add up over the rows where a null vector lives, and x shows where that is.
   if (singular < 0 && !(doubt > tolerance * (squares / peak / n))) singular = doubted;
   vanished[me] = finite ? singular : -1;
-  if (!finite || singular >= 0)
+  // NaN and infinity spread along the substitution, so its last unknown shows an overflow.
+  if (!finite || singular >= 0 || !is_finite(later.at[0]))
     for (Index i = 0; i < n; ++i) system.at(SOLUTION, i) = Scalar(not_a_number());
 }

@@ -102,6 +102,8 @@ struct Partition {
   __device__ bool is_solved(const Vector& before, const Unknowns& x, const Vector& after,
                             Real size) const {
     const Real allowed = fma(RESIDUAL_LIMIT, size, UNDERFLOW_LIMIT);
+    // Tiny rows can underflow beside a solution that is far from it, and then need scaling.
+    const Real least = size > UNDERFLOW_LIMIT / EPSILON * Real(0x1p30) ? UNDERFLOW_LIMIT : 0;
     bool solved = true;
     UNROLLED(r, ROWS) {
       const Row& equation = row[r];
@@ -115,6 +117,7 @@ struct Partition {
           weight = j ? weight + part : part;
         }
         solved &= fma(-allowed, weight, magnitude(residual.at[i][0])) <= UNDERFLOW_LIMIT;
+        solved &= allowed * weight >= least;
       }
     }
     return solved;
