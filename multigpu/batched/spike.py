@@ -106,13 +106,13 @@ def _piece(
 
     def spike(side: int) -> Array:
         """It has the matrices' shape, so a matrix that systems share has one."""
-        unit = xp.zeros([m if i == axis else 1 for i in range(g.ndim)], g.dtype)
+        outer = diagonals[2 * side]
+        sizes = outer.shape if coupled[side] else [1] * g.ndim
+        coupling = xp.zeros([m if i == axis else size for i, size in enumerate(sizes)], g.dtype)
         if not coupled[side]:
-            return last_axis(unit)
-        last_axis(unit)[..., -side] = 1
-        response = last_axis(solve_on_device(backend, diagonals, unit, axis)[0])
-        response *= last_axis(diagonals[2 * side])[..., -side, None]
-        return response
+            return last_axis(coupling)
+        last_axis(coupling)[..., -side] = last_axis(outer)[..., -side]
+        return last_axis(solve_on_device(backend, diagonals, coupling, axis)[0])
 
     with np.errstate(all="ignore"):
         g, v, w = last_axis(g), spike(0), spike(1)

@@ -61,11 +61,15 @@ def getrf(handles: Handles, a: Array) -> Array:
     for matrices, swaps, status, size in _batches(pointers, pivots, info):
         routine(handles("blas"), n, matrices, n, swaps, status, size)
     order = _orders(a, pivots)
-    # After a zero pivot, what cuBLAS leaves is not a factorization of the matrix.
-    if (singular := cupy.flatnonzero(info)).size:
-        again = original[singular]
-        order[singular] = columnwise.getrf(cupy, again)
-        a[singular] = again
+    # cuBLAS goes wrong after a pivot that is zero or has no reciprocal, and it compares complex
+    # candidates by their squares.
+    sizes, limits = abs(a.diagonal(0, 1, 2)), np.finfo(a.dtype)
+    least = 4 * float(limits.tiny) if a.dtype.kind == "f" else 2.0 ** (limits.minexp // 2 + 2)
+    trusted = ((sizes > least) & (sizes < 1 / least)).all(axis=1)
+    if (doubtful := cupy.flatnonzero(~trusted)).size:
+        again = original[doubtful]
+        order[doubtful] = columnwise.getrf(cupy, again)
+        a[doubtful] = again
     return order
 
 
