@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -19,9 +21,19 @@ from benchmarks.cusolvermp import NAMES, Case, Grid, Tuned
 from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle, workers_on_one_gpu
 
 
+@dataclass
+class Ours(Timing):
+    note: str = ""
+
+
 def ours(
-    cluster: mg.Cluster, name: str, n: int, workers: int, grid: Grid | None
-) -> tuple[Timing, Grid]:
+    cluster: mg.Cluster,
+    name: str,
+    n: int,
+    workers: int,
+    grid: Grid | None,
+    block: int | None = None,
+) -> tuple[Ours, Grid]:
     """Time a factorization on the first `workers` workers, and return the grid that it used."""
     from benchmarks.matrices import right_hand_side
 
@@ -32,19 +44,22 @@ def ours(
         return matrix.backward_error(factor.solve(right_hand_side(n)))
 
     with cluster.using(workers, grid=grid):
-        a = matrix.on_workers()
-        timing = measure(lambda: getattr(mg, name)(a), error, repeats=3, before=settle)
+        a = matrix.on_workers(block)
+        factor = partial(getattr(mg, name), a, block=block)
+        timing = measure(factor, error, repeats=3, before=settle)
+        with mg.trace() as trace:
+            factor().close()
     free_gpu_memory()
+    loading = trace.to_frame().query("task == 'load'")["seconds"].max()
+    note = f"our block is {block or 'the default'}, and loading takes {loading * 1e3:.0f} ms"
     p, q = used
-    print(
-        f"our {name}, n={n}, {p}×{q}: {timing.median:.4f} s, error {timing.error:.0e}", flush=True
-    )
-    return timing, (p, q)
+    print(f"our {name}, n={n}, {p}×{q}: {timing.median:.4f} s; {note}", flush=True)
+    return Ours(timing.seconds, timing.error, note), (p, q)
 
 
-def comparison(name: str, n: int, where: str, mine: Timing, theirs: Tuned | None) -> dict:
+def comparison(name: str, n: int, where: str, mine: Ours, theirs: Tuned | None) -> dict:
     flops = n**3 / 3 * (1 if name == "Cholesky" else 2)
-    note = theirs.note if theirs else "cuSOLVERMp failed"
+    note = f"{mine.note}; {theirs.note if theirs else 'cuSOLVERMp failed'}"
     return row(f"{name}, n={n}, {where}", mine, "cuSOLVERMp", theirs, flops=flops, note=note)
 
 
@@ -57,7 +72,11 @@ def on_one_gpu(n: int = 16384) -> Iterator[dict]:
         dask.config.set({"multigpu.nccl": True}),
         workers_on_one_gpu(4, stall_timeout=60) as cluster,
     ):
-        mine = {name: ours(cluster, name, n, 4, grid)[0] for name in NAMES}
+        tried = (ours(cluster, "Cholesky", n, 4, grid, block)[0] for block in (1024, 2048, 4096))
+        mine = {
+            "Cholesky": min(tried, key=lambda timing: timing.median),
+            "LU": ours(cluster, "LU", n, 4, grid)[0],
+        }
 
     cases = [
         Case("Cholesky", n, blocks=(1024, 2048, 512), budget=18),

@@ -49,11 +49,11 @@ class Matrix(NamedTuple):
         sizes = da.core.normalize_chunks(chunks, self[:2])
         return da.map_blocks(_chunk, self._asdict(), chunks=sizes, meta=cupy.empty((0, 0)))
 
-    def on_workers(self) -> Any:
+    def on_workers(self, block: int | None = None) -> Any:
         """Square, in the layout of the factorizations."""
         resources = executor_of(self.lazy(self[:2])).resources()
-        block = place_square(resources, self.rows, 8 * self.rows**2).block
-        return mg.asarray(self.lazy((self.rows, block)))
+        chunks = self.rows, block or place_square(resources, self.rows, 8 * self.rows**2).block
+        return mg.asarray(self.lazy(chunks), chunks=chunks if block else "auto")
 
     def _strips(self) -> Iterator[Any]:
         step = 2**25 // self.columns
