@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 from multigpu.backend.cuda import nvml
 
@@ -23,6 +24,10 @@ class NVMLError(Exception):
     pass
 
 
+class NoPermission(NVMLError):
+    pass
+
+
 class FabricInfo(ctypes.Structure):
     _fields_ = (
         ("clusterUuid", ctypes.c_uint8 * 2),
@@ -35,6 +40,7 @@ def imitate_nvml(monkeypatch, cards):
     """`cards` maps each bus id to None if it is hidden, or else to a dict.
 
     That may hold `links` (up or not), `mig`, and `fabric` (its cluster, clique and state).
+    A card under MIG does not tell its memory.
     """
 
     def handle(bus):
@@ -52,8 +58,14 @@ def imitate_nvml(monkeypatch, cards):
             raise NVMLError("not supported")
         out._obj.clusterUuid[1], out._obj.cliqueId, out._obj.state = cards[bus]["fabric"]
 
+    def memory(bus):
+        if cards[bus].get("mig"):
+            raise NoPermission
+
     pynvml = SimpleNamespace(
         NVMLError=NVMLError,
+        NVMLError_NoPermission=NoPermission,
+        nvmlDeviceGetMemoryInfo=memory,
         NVML_NVLINK_MAX_LINKS=18,
         NVML_GPU_FABRIC_STATE_COMPLETED=3,
         c_nvmlGpuFabricInfo_t=FabricInfo,
@@ -67,3 +79,31 @@ def imitate_nvml(monkeypatch, cards):
     )
     monkeypatch.setitem(sys.modules, "pynvml", pynvml)
     monkeypatch.setattr(nvml, "_started", lambda: pynvml)
+
+
+def imitate_rmm(monkeypatch, layers, total, free=None):
+    """Return the pool's module, for a GPU of `total` bytes and a worker that has an allocator.
+
+    That is given from the driver upwards, as in ``["Cuda", ("Pool", initial_bytes)]``.
+    """
+
+    class Adaptor:
+        def __init__(self, upstream, size=None):  # A pool with a maximum would free its blocks.
+            self.get_upstream = lambda: upstream
+            self.pool_size = self.get_allocation_limit = lambda: size
+            self.allocation_counts = SimpleNamespace(current_bytes=0)
+
+    kinds = {name: type(name, (), {}) for name in ("Cuda", "Managed", "Async")}
+    kinds |= {name: type(name, (Adaptor,), {}) for name in ("Pool", "Limiting")}
+    resource, rmm, cupy = kinds[layers[0]](), MagicMock(), MagicMock()
+    for name, size in layers[1:]:
+        resource = kinds[name](resource, size)
+    rmm.mr.get_current_device_resource.return_value = resource
+    rmm.mr.CudaMemoryResource, rmm.mr.PoolMemoryResource = kinds["Cuda"], kinds["Pool"]
+    rmm.mr.LimitingResourceAdaptor, rmm.mr.StatisticsResourceAdaptor = kinds["Limiting"], Adaptor
+    cupy.cuda.runtime.memGetInfo.return_value = total if free is None else free, total
+    ipc = SimpleNamespace(
+        Shareable=SimpleNamespace(**{n: n for n in ("NEVER", "WHILE_ALLOCATED", "ALWAYS")})
+    )
+    imports = {"cupy": cupy, "rmm": rmm, "rmm.allocators.cupy": MagicMock()}
+    return load(monkeypatch, "pool", imports | {"multigpu.backend.cuda.ipc": ipc})

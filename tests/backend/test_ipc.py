@@ -15,7 +15,7 @@ from multigpu.runtime.data import payload
 from multigpu.runtime.data.regions import Pieces
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.monitoring.telemetry import named
-from tests.backend.imitations import load
+from tests.backend.imitations import imitate_rmm, load
 
 
 class CudaError(Exception):
@@ -131,33 +131,12 @@ def test_a_block_stays_open_only_if_its_pool_never_frees_it(node, pool, opens, c
     ("layers", "expected"),
     [
         (["Cuda"], "ALWAYS"),
-        (["Cuda", "Pool"], "WHILE_ALLOCATED"),
-        (["Managed", "Pool"], "NEVER"),
+        (["Cuda", ("Pool", 256)], "WHILE_ALLOCATED"),
+        (["Managed", ("Pool", 256)], "NEVER"),
     ],
 )
 def test_only_our_own_pool_is_known_never_to_free_blocks(monkeypatch, layers, expected):
-    class Plain:
-        pass
-
-    class Adaptor:
-        def __init__(self, upstream, size=None, **options):
-            assert not options  # A pool with `maximum_pool_size` frees its blocks.
-            self.get_upstream = lambda: upstream
-
-    kinds = {"Cuda": Plain, "Managed": object, "Pool": type("Pool", (Adaptor,), {})}
-    resource, rmm, cupy = kinds[layers[0]](), MagicMock(), MagicMock()
-    for layer in layers[1:]:
-        resource = kinds[layer](resource)
-    rmm.mr.get_current_device_resource.return_value = resource
-    rmm.mr.CudaMemoryResource, rmm.mr.PoolMemoryResource = Plain, kinds["Pool"]
-    rmm.mr.LimitingResourceAdaptor = Adaptor
-    cupy.cuda.runtime.memGetInfo.return_value = 2**30, 2**30
-    ipc = SimpleNamespace(
-        Shareable=SimpleNamespace(**{n: n for n in ("NEVER", "WHILE_ALLOCATED", "ALWAYS")})
-    )
-    imports = {"cupy": cupy, "rmm": rmm, "rmm.allocators.cupy": MagicMock()}
-    module = load(monkeypatch, "pool", imports | {"multigpu.backend.cuda.ipc": ipc})
-    assert module.Pool(0.9).shareable == expected
+    assert imitate_rmm(monkeypatch, layers, 2**30).Pool(1, None).shareable == expected
 
 
 def test_after_a_late_failure_data_goes_through_the_host(node, monkeypatch):

@@ -81,13 +81,15 @@ class CudaBackend:
         )
         self.tensor = int(cupy.cuda.Device(device).compute_capability) >= 80 and ratio <= 4
 
-    def serve(self, share: float | None) -> None:
+    def serve(self, sharers: int, maximum_pool: int | None) -> Pool:
         """Become a worker's backend: one pool for the process, all handles, and IPC."""
         from multigpu.backend.cuda.pool import Pool
 
-        self.pool = self.pool or Pool(share)
+        inventory.check_dealt(self.device, self.describe()["id"])
+        self.pool = self.pool or Pool(sharers, maximum_pool)
         self.ipc = self.ipc or Ipc(shareable=self.pool.shareable)
         self._streams.make_handles()
+        return self.pool
 
     def close(self) -> None:
         with self._lock:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import uuid
+import os
 from itertools import combinations
 from typing import NamedTuple
 
 from multigpu.backend.cuda import nvml
-from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.backend.cuda.driver import first_gpu_of_a_new_process, uuid_of, visible_gpus
 
 _MAJOR, _MINOR = 75, 76
 """CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*"""
@@ -76,15 +76,32 @@ def _link(one: Gpu, other: Gpu) -> str:
 
 def device_id(ordinal: int, name: str, bus: str) -> str:
     """Return a GPU's PCI bus id, followed for a MIG instance by that instance's UUID."""
+    return f"{bus}{_MIG}{uuid_of(ordinal)}" if _is_instance(name, bus) else bus
+
+
+def _is_instance(name: str, bus: str) -> bool:
     # NVML may refuse to answer inside an instance, whose name then still gives it away.
-    if not (nvml.is_partitioned(bus) or "MIG" in name.split()):
-        return bus
-    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    octets = ctypes.create_string_buffer(16)
-    status = driver.cuDeviceGet(ctypes.byref(device), ordinal)
-    if status := status or driver.cuDeviceGetUuid_v2(octets, device):
-        raise RuntimeError(f"the CUDA driver cannot identify a MIG instance (error {status})")
-    return f"{bus}{_MIG}{uuid.UUID(bytes=octets.raw)}"
+    return nvml.is_partitioned(bus) or "MIG" in name.split()
+
+
+def names_under_mig() -> list[str]:
+    """If a visible GPU is a MIG instance, return what `CUDA_VISIBLE_DEVICES` calls each GPU."""
+    found = take_inventory()
+    kinds = ["MIG" if _is_instance(g.name, g.bus) else "GPU" for g in (found.gpus if found else ())]
+    return [f"{kind}-{uuid_of(i)}" for i, kind in enumerate(kinds)] if "MIG" in kinds else []
+
+
+def check_dealt(ordinal: int, device_id: str) -> None:
+    """Raise unless a worker's GPU is the one that Dask-CUDA has put first in its environment."""
+    if len(nvml.accessible_cards()) == 1 and not is_mig_instance(device_id):
+        return  # There is no other GPU to land on.
+    if (dealt := first_gpu_of_a_new_process()) and dealt != (used := uuid_of(ordinal)):
+        name = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        raise RuntimeError(
+            f"a worker was dealt GPU {name} ({dealt}) but runs on another ({used}), because CUDA "
+            "was used before the worker started; workers import the script, so move all that "
+            'touches a GPU, in it and in its modules, under `if __name__ == "__main__":`'
+        )
 
 
 def is_mig_instance(device_id: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 Answer = TypeVar("Answer")
@@ -84,3 +84,18 @@ def accessible_cards() -> list[str]:
 
     count = _ask(lambda nvml: nvml.nvmlDeviceGetCount()) or 0
     return sorted(filter(None, map(uuid_of, range(count))))
+
+
+def withholds_memory() -> bool:
+    """Return whether NVML refuses to tell a card's memory, as it does to users of MIG instances."""
+
+    def refuses(nvml: Any, index: int) -> bool:
+        card = nvml.nvmlDeviceGetHandleByIndex(index)
+        try:
+            nvml.nvmlDeviceGetMemoryInfo(card)
+        except nvml.NVMLError_NoPermission:
+            return True
+        return False
+
+    count = _ask(lambda nvml: nvml.nvmlDeviceGetCount()) or 0
+    return any(_ask(partial(refuses, index=index)) for index in range(count))

@@ -12,6 +12,14 @@ from multigpu.backend.cuda.ipc import Shareable
 from multigpu.backend.protocol import Memory
 
 _INITIAL_BYTES = 2**26
+_SPARED_SHARE, _LEAST_SPARED_BYTES = 0.1, 2**30
+"""A worker's context, its kernels, and the buffers of cuBLAS, cuSOLVER and NCCL lie outside."""
+
+
+def _limit_within(share: int) -> int:
+    """Return the bytes that a pool may take of a worker's share of the GPU."""
+    spared = min(max(int(_SPARED_SHARE * share), _LEAST_SPARED_BYTES), share // 2)
+    return (share - spared) // 256 * 256
 
 
 def _layers(resource: Any) -> list[Any]:
@@ -20,18 +28,21 @@ def _layers(resource: Any) -> list[Any]:
 
 
 class Pool:
-    """Installs a pool of at most `share` of the GPU, unless the worker was given an allocator."""
+    """Installs a pool for one of a GPU's `sharers`, unless the worker was given an allocator.
 
-    def __init__(self, share: float | None) -> None:
+    `maximum` is that allocator's largest pool, if it has one, since RMM does not tell.
+    """
+
+    def __init__(self, sharers: int, maximum: int | None) -> None:
         resource = rmm.mr.get_current_device_resource()
-        self._limit: int | None = None
+        self.total: int = cupy.cuda.runtime.memGetInfo()[1]
+        """The bytes of the GPU, or of the MIG instance."""
+        limit = _limit_within(self.total // sharers)
         self._is_ours = isinstance(resource, rmm.mr.CudaMemoryResource)
         if self._is_ours:
-            if share:
-                self._limit = int(share * cupy.cuda.runtime.memGetInfo()[1]) // 256 * 256
-                # Under a limiting adaptor the pool doubles as needed, and keeps its blocks. With a
-                # maximum of its own it would take half of that at once, and free blocks at the cap.
-                resource = rmm.mr.LimitingResourceAdaptor(resource, self._limit)
+            # Under a limiting adaptor the pool doubles as needed, and keeps its blocks. With a
+            # maximum of its own it would take half of that at once, and free blocks at the cap.
+            resource = rmm.mr.LimitingResourceAdaptor(resource, limit)
             resource = rmm.mr.PoolMemoryResource(resource, _INITIAL_BYTES)
         self.statistics = rmm.mr.StatisticsResourceAdaptor(resource)
         rmm.mr.set_current_device_resource(self.statistics)
@@ -41,6 +52,10 @@ class Pool:
         layers = _layers(resource)
         self._pool = next((r for r in layers if isinstance(r, rmm.mr.PoolMemoryResource)), None)
         self._plain = isinstance(layers[-1], rmm.mr.CudaMemoryResource)
+        adaptors = (r for r in layers if isinstance(r, rmm.mr.LimitingResourceAdaptor))
+        caps = [r.get_allocation_limit() for r in adaptors] + ([maximum] if maximum else [])
+        self.limit: int = min(caps, default=max(limit, self._pool.pool_size() if self._pool else 0))
+        """The most bytes that the worker counts on."""
 
     @property
     def shareable(self) -> Shareable:
@@ -54,4 +69,4 @@ class Pool:
         used = self.statistics.allocation_counts.current_bytes
         reserved = self._pool.pool_size() if self._pool else used
         reachable = reserved + cupy.cuda.runtime.memGetInfo()[0]
-        return Memory(used, min(reachable, self._limit or reachable) - used)
+        return Memory(used, max(0, min(reachable, self.limit) - used))

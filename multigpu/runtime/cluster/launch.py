@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, Literal
 
+import dask
 from dask.system import CPU_COUNT
+from dask.utils import parse_bytes
 from distributed import Client, LocalCluster
 
+from multigpu.backend.cuda import inventory, nvml
 from multigpu.backend.cuda.driver import visible_gpus
 from multigpu.runtime import dask_compat
+from multigpu.runtime.cluster import dask_cuda_compat
 from multigpu.runtime.cluster.cluster import (
     STALL_TIMEOUT,
     Cluster,
@@ -22,10 +28,8 @@ from multigpu.runtime.cluster.plugin import BackendPlugin
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import check_choice, positive_integer
 
-_POOL_SHARE = 0.9
-"""The fraction of a GPU that its workers' pools may take. Contexts and libraries need the rest."""
-_SPILL_SHARE = 0.8
-"""The fraction of a pool that stored results may take. Running tasks need the rest."""
+_BEYOND_ANY_POOL = 2**60
+"""A spill limit that each worker replaces, once it knows the size of its own device."""
 
 _LOOPBACK = {
     "host": "127.0.0.1",
@@ -93,6 +97,9 @@ def start(
         del settings["host"]
     if protocol == "ucx" or "security" not in options:
         settings["protocol"] = protocol
+    if nvml.withholds_memory():
+        # Dask's scheduler and workers, even those on the CPU, would fail on that refusal.
+        dask.config.set({"distributed.diagnostics.nvml": False})
     if gpus:
         local, plugin = _gpu_cluster(workers, gpus, device_memory_limit, settings)
     else:
@@ -150,12 +157,33 @@ def _cpu_cluster(workers: int, settings: dict[str, Any]) -> tuple[Any, BackendPl
 def _gpu_cluster(
     workers: int | None, gpus: int, device_memory_limit: object, settings: dict[str, Any]
 ) -> tuple[Any, BackendPlugin]:
-    if (devices := settings.get("CUDA_VISIBLE_DEVICES")) is not None:
-        gpus = len(devices.split(",") if isinstance(devices, str) else devices)
+    if (devices := _devices(settings.get("CUDA_VISIBLE_DEVICES"))) is not None:
+        settings["CUDA_VISIBLE_DEVICES"], gpus = devices, len(devices)
     workers = workers or gpus
-    share = _POOL_SHARE / math.ceil(workers / gpus)
-    limit = _SPILL_SHARE * share if device_memory_limit == "auto" else device_memory_limit
+    limit, fraction = _spill_limit(device_memory_limit)
+    if nvml.withholds_memory():
+        settings = dask_cuda_compat.without_asking_nvml(settings, limit, workers)
     cluster = dask_compat.sharing_cuda_cluster(
         n_workers=workers, device_memory_limit=limit, **settings
     )
-    return cluster, BackendPlugin(gpu_share=share)
+    return cluster, BackendPlugin(sharers=math.ceil(workers / gpus), spill_fraction=fraction)
+
+
+def _devices(given: Any) -> list[Any] | None:
+    """Return the GPUs to deal, or None for the visible cards, which Dask-CUDA finds by itself."""
+    if given is None:
+        if not (under_mig := inventory.names_under_mig()):
+            return None
+        # A process may see only one of the instances that the variable lists.
+        given = os.environ.get("CUDA_VISIBLE_DEVICES") or under_mig
+    return given.split(",") if isinstance(given, str) else list(given)
+
+
+def _spill_limit(given: Any) -> tuple[int | None, float | None]:
+    """Return `device_memory_limit` in bytes, and as a fraction of the GPU if it is one."""
+    if given in ("auto", "default"):
+        return _BEYOND_ANY_POOL, None
+    with suppress(TypeError, ValueError):
+        if 0 < float(given) <= 1 and str(given) != "1":  # Dask-CUDA reads a plain 1 as one byte.
+            return _BEYOND_ANY_POOL, float(given)
+    return parse_bytes(given or 0) or None, None

@@ -23,6 +23,7 @@ from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU, backend_of, cuda_backend
 from multigpu.errors import WorkerLostError
 from multigpu.runtime import dask_compat
+from multigpu.runtime.cluster import dask_cuda_compat
 from multigpu.runtime.comm import nccl
 from multigpu.runtime.comm.control_channel import ControlChannel
 from multigpu.runtime.data import payload
@@ -32,20 +33,30 @@ from multigpu.runtime.monitoring.metrics import METRIC, Transfers, metrics_of
 from multigpu.runtime.monitoring.telemetry import Label, Recorder, Work, task_name
 
 _TIDY_MILLISECONDS = 20
+_SPILL_SHARE = 0.8
+"""The fraction of a pool that stored results may take. Running tasks need the rest."""
 
 
 class BackendPlugin(WorkerPlugin):
     """Gives each worker a backend, however late it joins. Dask-CUDA workers get CUDA's.
 
-    `gpu_share` caps the memory pool, as a fraction of the GPU. `blas_threads` is for CPU workers.
+    `sharers` is the number of workers that divide a GPU's memory, and `spill_fraction` their
+    `device_memory_limit` as a fraction of that GPU. `blas_threads` is for CPU workers.
     """
 
     name = "multigpu"
     idempotent = True
     failure: str | None = None
 
-    def __init__(self, *, gpu_share: float | None = None, blas_threads: int | None = None) -> None:
-        self._gpu_share, self._blas_threads = gpu_share, blas_threads
+    def __init__(
+        self,
+        *,
+        sharers: int = 1,
+        spill_fraction: float | None = None,
+        blas_threads: int | None = None,
+    ) -> None:
+        self._sharers, self._spill_fraction = sharers, spill_fraction
+        self._blas_threads = blas_threads
 
     def setup(self, worker: Worker) -> None:
         self._worker = worker
@@ -73,12 +84,24 @@ class BackendPlugin(WorkerPlugin):
     def _start_backend(self) -> Backend:
         if dask_compat.is_cuda_worker(self._worker):
             backend = cuda_backend()
-            backend.serve(self._gpu_share)
+            pool = backend.serve(self._sharers, dask_cuda_compat.maximum_pool_size(self._worker))
+            self._fit_spill_limit(pool.total, pool.limit)
             dask_compat.register_device_type(DevicePayload, DevicePayload.is_on_gpu)
             return backend
         if self._blas_threads:
             process.tune(self._blas_threads)
         return CPU
+
+    def _fit_spill_limit(self, device_bytes: int, pool_bytes: int) -> None:
+        """Make the worker spill before its pool is full.
+
+        Dask-CUDA knows neither the pool's limit nor, under MIG, the device's size.
+        """
+        if limit := dask_compat.spill_limit(self._worker):
+            if self._spill_fraction:
+                limit = int(self._spill_fraction * device_bytes)
+            fitted = limit if limit <= pool_bytes else int(_SPILL_SHARE * pool_bytes)
+            dask_cuda_compat.set_spill_limit(self._worker, fitted)
 
     def teardown(self, worker: Worker) -> None:
         if self.failure:
