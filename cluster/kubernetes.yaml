@@ -50,7 +50,7 @@ spec:
       ports:
         - {name: tcp-comm, port: 8786, targetPort: tcp-comm}
   worker:
-    replicas: 2
+    replicas: 2 # one for each node
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -63,8 +63,9 @@ spec:
           command: [python, /opt/multigpu/cluster/node.py, workers, /key/cluster.pem]
           args: ["tls://multigpu-scheduler:8786", --backend=cuda]
           resources:
-            requests: {cpu: "4"}
-            limits: {memory: 64Gi, nvidia.com/gpu: "1"} # a worker for each GPU
+            requests: {cpu: "16"}
+            # Ask for all of a node's GPUs: each gets a worker, and NVLink joins only a pod's own.
+            limits: {memory: 256Gi, nvidia.com/gpu: "4"}
           securityContext: *unprivileged
           volumeMounts: *mounts
 ---

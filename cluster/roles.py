@@ -17,7 +17,9 @@ from dask.system import CPU_COUNT
 from distributed.comm import get_address_host_port
 from distributed.utils import get_ip, get_ip_interface
 
+from multigpu.backend.cuda import nvml
 from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.runtime.data.memory_budget import share_of_job
 
 DASK = (sys.executable, "-m", "dask")
 
@@ -30,7 +32,9 @@ NO_PAGES: dict[str, Any] = {"distributed.scheduler.http.routes": []}
 
 def server_environment(key: Path) -> dict[str, str]:
     no_pages = {f"DASK_DISTRIBUTED__{role}__HTTP__ROUTES": "[]" for role in ("SCHEDULER", "WORKER")}
-    return {**keyfile.environment(key), **no_pages}
+    # Under MIG, NVML can refuse what Dask asks it, which would stop a scheduler or a CPU worker.
+    no_nvml = {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"} if nvml.withholds_memory() else {}
+    return {**keyfile.environment(key), **no_pages, **no_nvml}
 
 
 def blas_threads(cores: int, workers: int) -> dict[str, str]:
@@ -77,18 +81,21 @@ def count_workers(backend: str, wanted: int | None) -> int:
         raise ValueError("there is one worker for each GPU; choose them by CUDA_VISIBLE_DEVICES")
     if not (gpus := len(visible_gpus())):
         raise ValueError("no GPU is visible; check nvidia-smi, or pass --backend cpu")
+    if nvml.withholds_memory():
+        raise ValueError(
+            "NVML withholds a GPU's memory, as it does under MIG, and `dask cuda worker` cannot "
+            "start without it; use mg.start on this host, or a host with whole GPUs"
+        )
     return gpus
 
 
 def worker_command(address: str, backend: str, count: int, interface: str | None) -> list[str]:
-    if backend == "cuda":
-        kind = ["cuda", "worker"]
-    else:
-        kind = ["worker", "--nworkers", str(count), "--memory-limit", str(1 / count)]
+    kind = ["cuda", "worker"] if backend == "cuda" else ["worker", "--nworkers", str(count)]
     return [
         *DASK,
         *kind,
         check_address(address),
+        *("--memory-limit", str(share_of_job(count) or 1 / count)),
         *("--nthreads", "1", "--death-timeout", "60"),
         *("--name", f"{socket.gethostname()}-{os.getpid()}"),
         *HTTP_FLAGS,

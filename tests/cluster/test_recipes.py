@@ -8,8 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dask
 import pytest
 import yaml
+
+from tests.backend.imitations import imitate_nvml
 
 RECIPES = Path(__file__).parents[2] / "cluster"
 
@@ -90,6 +93,26 @@ def test_unsafe_or_useless_settings_are_refused(recipe, monkeypatch):
         roles.count_workers("cuda", None)
 
 
+def test_nvml_under_mig_stops_only_gpu_workers_and_says_why(recipe, monkeypatch, folder):
+    roles, keyfile = recipe("roles"), recipe("keyfile")
+    imitate_nvml(monkeypatch, {"0:1": {"mig": 1}})
+    monkeypatch.setattr(roles, "visible_gpus", lambda: [2**33])
+    with pytest.raises(ValueError, match=r"MIG.*mg\.start"):
+        roles.count_workers("cuda", None)
+    keyfile.write(key := folder / "key.pem", keyfile.generate())
+    config = dask.config.collect_env(roles.server_environment(key))
+    assert config["distributed"]["diagnostics"]["nvml"] is False
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize(("limit", "each"), [(None, "0.25"), (2**60, "0.25"), (4000, "1000")])
+def test_workers_divide_their_jobs_memory(recipe, monkeypatch, backend, limit, each):
+    roles = recipe("roles")
+    monkeypatch.setattr("multigpu.backend.cpu.cgroup.memory_limit", lambda: limit)
+    command = roles.worker_command("tls://127.0.0.1:1", backend, 4, "lo")
+    assert command[command.index("--memory-limit") + 1] == each
+
+
 def test_launch_runs_a_command_over_tls_and_leaves_no_key(folder):
     ssh = program(folder / "ssh", 'shift $(($# - 1)); echo "a banner"; exec sh -c "$1"')
     (folder / "recipes").symlink_to(RECIPES)
@@ -168,6 +191,15 @@ def test_the_pods_run_what_the_image_holds():
         assert (RECIPES.parent / Path(script).relative_to("/opt/multigpu")).is_file()
         assert key == pod["initContainers"][0]["command"][-1]
         assert f"USER {pod['securityContext']['runAsUser']}\n" in dockerfile
+
+
+def test_a_pod_has_several_gpus_and_the_shared_memory_that_nccl_needs():
+    cluster, _ = yaml.safe_load_all((RECIPES / "kubernetes.yaml").read_text())
+    pod = cluster["spec"]["worker"]["spec"]
+    (container,) = pod["containers"]
+    assert int(container["resources"]["limits"]["nvidia.com/gpu"]) > 1
+    (name,) = (m["name"] for m in container["volumeMounts"] if m["mountPath"] == "/dev/shm")
+    assert {"name": name, "emptyDir": {"medium": "Memory"}} in pod["volumes"]
 
 
 @pytest.mark.parametrize("check", ["hosts", "slurm", "kubernetes"])

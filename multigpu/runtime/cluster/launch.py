@@ -26,6 +26,7 @@ from multigpu.runtime.cluster.cluster import (
 )
 from multigpu.runtime.cluster.plugin import BackendPlugin
 from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.memory_budget import share_of_job
 from multigpu.runtime.data.operands import check_choice, positive_integer
 
 _BEYOND_ANY_POOL = 2**60
@@ -151,7 +152,15 @@ class _CpuCluster(dask_compat.KeepsNannies, LocalCluster):
 
 def _cpu_cluster(workers: int, settings: dict[str, Any]) -> tuple[Any, BackendPlugin]:
     threads = max(1, CPU_COUNT // (workers * settings["threads_per_worker"]))
-    return _CpuCluster(n_workers=workers, **settings), BackendPlugin(blas_threads=threads)
+    cluster = _CpuCluster(n_workers=workers, **_within_cgroup(settings, workers))
+    return cluster, BackendPlugin(blas_threads=threads)
+
+
+def _within_cgroup(settings: dict[str, Any], workers: int) -> dict[str, Any]:
+    """Divide the job's memory among the workers, where Dask would divide the whole host's."""
+    if settings.get("memory_limit", "auto") == "auto" and (share := share_of_job(workers)):
+        return {**settings, "memory_limit": share}
+    return settings
 
 
 def _gpu_cluster(
@@ -160,6 +169,7 @@ def _gpu_cluster(
     if (devices := _devices(settings.get("CUDA_VISIBLE_DEVICES"))) is not None:
         settings["CUDA_VISIBLE_DEVICES"], gpus = devices, len(devices)
     workers = workers or gpus
+    settings = _within_cgroup(settings, workers)
     limit, fraction = _spill_limit(device_memory_limit)
     if nvml.withholds_memory():
         settings = dask_cuda_compat.without_asking_nvml(settings, limit, workers)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from distributed import Worker
+from distributed.system import MEMORY_LIMIT
 
+from multigpu.backend.cpu import cgroup
 from multigpu.backend.protocol import Backend, Memory
 from multigpu.backend.select import CPU
 from multigpu.errors import OutOfMemoryError
@@ -32,8 +34,16 @@ class MemoryBudget(NamedTuple):
         return OutOfMemoryError(at_once, self.free, who) if at_once > self.free else None
 
 
+def share_of_job(workers: int) -> int | None:
+    """Return each worker's `memory_limit` if they are in a cgroup that Dask overlooks."""
+    limit = cgroup.memory_limit()
+    return limit // workers if limit and limit < MEMORY_LIMIT else None
+
+
 def memory_of(worker: Worker, backend: Backend) -> Memory:
     used, free = backend.memory()
+    if backend is CPU:
+        free = min(free, cgroup.available_memory())
     if backend is CPU and (limit := host_memory_limit(worker)):
         free = min(free, max(0, int(_PAUSE_FRACTION * limit) - used))
     return Memory(used, free)
