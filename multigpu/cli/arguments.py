@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -109,7 +110,8 @@ def _add_expm(parser: Parser) -> None:
 
 
 def _add_tridiagonal(parser: Parser) -> None:
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is not a flag
+    if sys.version_info < (3, 14):  # These take -1e-3 for a flag, and have no public remedy.
+        parser._negative_number_matcher = re.compile(r"-\.?\d")
     for name, where in (("dl", "below the"), ("d", "the"), ("du", "above the")):
         parser.add_argument(
             name,

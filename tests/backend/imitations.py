@@ -2,10 +2,14 @@
 
 import ctypes
 import importlib.util
+import pkgutil
 import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
+
+from multigpu.backend import cuda
 from multigpu.backend.cuda import nvml
 
 
@@ -107,3 +111,37 @@ def imitate_rmm(monkeypatch, layers, total, free=None):
     )
     imports = {"cupy": cupy, "rmm": rmm, "rmm.allocators.cupy": MagicMock()}
     return load(monkeypatch, "pool", imports | {"multigpu.backend.cuda.ipc": ipc})
+
+
+class DeviceArray(np.ndarray):
+    """A NumPy array with the members of CuPy's that a library's caller uses."""
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.ctypes.data)
+
+    def get(self):
+        return np.array(self)
+
+
+def at_address(address, shape, dtype, strides=None):
+    """Return the array that a library sees behind a pointer."""
+    interface = {"data": (address, False), "shape": shape, "strides": strides, "version": 3}
+    interface["typestr"] = np.dtype(dtype).str
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def load_on_host(monkeypatch, name, bindings, **neighbours):
+    """Like `load`, with CuPy's arrays in the host's memory and `bindings` for nvmath's.
+
+    Every other module of the CUDA backend is a mock, unless it is among `neighbours`.
+    """
+    cupy = MagicMock()
+    for function in ("empty", "zeros", "asarray"):
+        make = getattr(np, function)
+        setattr(cupy, function, lambda *given, make=make: make(*given).view(DeviceArray))
+    package = MagicMock(**neighbours)
+    imports = {"cupy": cupy, "nvmath.bindings": bindings, "multigpu.backend.cuda": package}
+    for module in pkgutil.iter_modules(cuda.__path__):
+        imports[f"{cuda.__name__}.{module.name}"] = getattr(package, module.name)
+    return load(monkeypatch, name, imports)

@@ -28,6 +28,7 @@ from multigpu.backend.cuda import (
     svd,
 )
 from multigpu.backend.cuda.claim import Claim, is_broken
+from multigpu.backend.cuda.handles import is_tf32_sound
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.sparse import CudaSparse
 from multigpu.backend.cuda.streams import Streams, record, wait_for
@@ -79,7 +80,8 @@ class CudaBackend:
         ratio = runtime.deviceGetAttribute(
             runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, device
         )
-        self.tensor = int(cupy.cuda.Device(device).compute_capability) >= 80 and ratio <= 4
+        self._capability = int(cupy.cuda.Device(device).compute_capability) // 10
+        self.tensor = self._capability >= 8 and ratio <= 4
 
     def serve(self, sharers: int, maximum_pool: int | None) -> Pool:
         """Become a worker's backend: one pool for the process, all handles, and IPC."""
@@ -156,7 +158,7 @@ class CudaBackend:
 
     @contextmanager
     def roughly(self) -> Iterator[None]:
-        self._streams.rough = True
+        self._streams.rough = is_tf32_sound(self._capability, self._streams.handle("blas"))
         try:
             yield
         finally:

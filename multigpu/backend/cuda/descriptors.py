@@ -20,6 +20,8 @@ PLAIN, TRANSPOSED = cusparse.Operation.NON_TRANSPOSE, cusparse.Operation.TRANSPO
 DEFAULT = 0
 """Each routine's default algorithm."""
 ZERO_BASED = cusparse.IndexBase.ZERO
+_ALIGNMENT = 16
+"""Before CUDA 13.1, some routines need their arrays to start on a multiple of this many bytes."""
 
 
 class Descriptor:
@@ -28,6 +30,19 @@ class Descriptor:
 
     def __del__(self) -> None:
         self._destroy(self.address)
+
+
+def is_aligned(x: Array) -> bool:
+    return x.flags.c_contiguous and x.data.ptr % _ALIGNMENT == 0
+
+
+def aligned(x: Array) -> Array:
+    """Return `x`, or a copy of it if it is a slice that cuSPARSE might misread."""
+    return x if is_aligned(x) else x.copy(order="C")
+
+
+def with_aligned_arrays(a: Csr) -> Csr:
+    return Csr(aligned(a.indptr), aligned(a.indices), aligned(a.data), a.width)
 
 
 def sparse(a: Csr) -> Descriptor:

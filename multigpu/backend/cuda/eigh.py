@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import cupy
 import numpy as np
-from nvmath.bindings import cusolverDn
+from nvmath.bindings import cusolver, cusolverDn
 
 from multigpu.backend.cuda import lapack
 from multigpu.backend.cuda.blas import LOWER
@@ -16,6 +16,8 @@ _BATCHED_UP_TO = 512
 _WORKSPACE_BYTES = 2**30
 _BYTES_PER_MATRIX = 2**19
 """The batched routine wants this much for the smallest matrix, and fails on very large batches."""
+_LARGEST_UNDER_CUDA_12, _FIRST_OF_CUDA_13 = 23_000, 12_000
+"""An order that CUDA 12's solver still takes, and the first version of cuSOLVER with no limit."""
 
 
 def eigh(handle: int, a: Array, vectors: bool) -> Array:
@@ -27,7 +29,7 @@ def eigh(handle: int, a: Array, vectors: bool) -> Array:
         return int(vectors), LOWER, n, kind, a[i].data.ptr, n, real, values[i].data.ptr, kind
 
     if count == 1 or n > _BATCHED_UP_TO:
-        failed = any(lapack.run("xsyevd", handle, *problem(i)) is not None for i in range(count))
+        failed = not all(_converges(handle, n, problem(i)) for i in range(count))
     else:
         info = cupy.zeros(count, np.int32)
         step = _WORKSPACE_BYTES // (_BYTES_PER_MATRIX + 6 * a[0].nbytes)
@@ -43,3 +45,16 @@ def eigh(handle: int, a: Array, vectors: bool) -> Array:
         raise not_converged("cuSOLVER's eigensolver")
     put_in_order(values, [a] if vectors else [], descending=False)
     return values
+
+
+def _converges(handle: int, n: int, problem: tuple[int, ...]) -> bool:
+    try:
+        return lapack.run("xsyevd", handle, *problem) is None
+    except cusolver.cuSOLVERError as error:
+        # The exact limit depends on the release and the job, so cuSOLVER gets to try first.
+        if n <= _LARGEST_UNDER_CUDA_12 or cusolver.get_version() >= _FIRST_OF_CUDA_13:
+            raise
+        raise ValueError(
+            f"CUDA 12's eigensolver stops near order {_LARGEST_UNDER_CUDA_12}, and this problem "
+            f"has {n}; use CUDA 13, or give one matrix at a time with block=2048, which splits it"
+        ) from error

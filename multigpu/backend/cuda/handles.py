@@ -5,6 +5,17 @@ from __future__ import annotations
 from nvmath.bindings import cublas, cusolverDn, cusparse
 
 _LIBRARIES = {"blas": cublas, "solver": cusolverDn, "sparse": cusparse}
+_WITH_TENSOR_MEMORY, _FIRST_SOUND_CUBLAS = (10, 11), 130_300
+"""Blackwell's major compute capabilities that have tensor memory, and the cuBLAS of CUDA 13.2."""
+
+
+def is_tf32_sound(capability: int, handle: int) -> bool:
+    """Return whether TF32 products may run side by side on a GPU of this major capability.
+
+    Earlier releases of cuBLAS can compute them wrongly while another kernel uses tensor memory.
+    """
+    exposed = capability in _WITH_TENSOR_MEMORY
+    return not exposed or cublas.get_version(handle) >= _FIRST_SOUND_CUBLAS
 
 
 class Handles:

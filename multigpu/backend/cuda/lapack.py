@@ -10,7 +10,8 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolverDn
 
-from multigpu.backend.cuda import panel, staging
+from multigpu.backend.cpu.lapack import row_order
+from multigpu.backend.cuda import blas, matrices, panel, staging
 from multigpu.backend.cuda.blas import LOWER
 from multigpu.backend.cuda.matrices import leading_dimension
 from multigpu.backend.protocol import Array
@@ -18,6 +19,8 @@ from multigpu.errors import out_of_range
 
 DATA_TYPE = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _INFO_BYTES = 512  # keeps the workspace after it aligned
+_LARGEST_OFFSET = 2**31 - 1
+"""Before CUDA 13.4 update 1, Xgetrf's row swaps overflow on a column that starts beyond this."""
 
 
 @cache
@@ -56,10 +59,35 @@ def getrf(handles: Callable[[str], int], a: Array) -> Array:
         work.factor(0, a.shape[1])
         pivots = work.pivots.get()
     else:
-        pivots = _getrf_of_cusolver(handles("solver"), a)
+        pivots = _getrf_by_halves(handles, a)
     if not np.isfinite(a.diagonal().get()).all():
         raise out_of_range()
     return pivots
+
+
+def _getrf_by_halves(handles: Callable[[str], int], a: Array) -> Array:
+    """Halve the columns until cuSOLVER can address them."""
+    n = a.shape[1]
+    if n == 1 or n * leading_dimension(a) <= _LARGEST_OFFSET:
+        return _getrf_of_cusolver(handles("solver"), a)
+    k = n // 2
+    left, right = a[:, :k], a[:, k:]
+    first = _getrf_by_halves(handles, left)
+    _swap_rows(right, first)
+    # U12 = L11^-1 A12, and A22 -= L21 U12
+    blas.trsm(handles("blas"), left[:k], right[:k], lower=True, trans="N", unit=True, right=False)
+    blas.gemm(handles("blas"), -1, left[k:], right[:k], 1, right[k:], ("N", "N"))
+    second = _getrf_by_halves(handles, right[k:])
+    _swap_rows(left[k:], second)
+    return np.concatenate([first, k + second])
+
+
+def _swap_rows(a: Array, pivots: Array) -> None:
+    order = row_order(pivots, len(a))
+    moved = np.flatnonzero(order != np.arange(len(a)))
+    rows = cupy.empty((len(moved), a.shape[1]), a.dtype)
+    matrices.take_rows(a, cupy.asarray(order[moved]), out=rows)
+    matrices.put_rows(rows, cupy.asarray(moved), out=a)
 
 
 def _getrf_of_cusolver(handle: int, a: Array) -> Array:

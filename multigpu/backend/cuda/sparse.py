@@ -48,7 +48,7 @@ class CudaSparse:
         return csr_matrix((a.data, a.indices, a.indptr), shape=(a.height, a.width))
 
     def product(self, a: Csr) -> Product:
-        return Product(self._handle, a)
+        return Product(self._handle, descriptors.with_aligned_arrays(a))
 
     def triangular(self, a: Csr, *, lower: bool) -> Triangular:
         return Triangular(self._handle, a, lower)
@@ -82,6 +82,7 @@ class CudaSparse:
         return Csr(c.indptr, c.indices, c.data, b.width)
 
     def transpose(self, a: Csr) -> Csr:
+        a = descriptors.with_aligned_arrays(a)
         t = _blank(a.width, a.height, len(a.data), a.dtype)
         if len(a.data):
             options = TYPE[a.dtype.char], cusparse.Action.NUMERIC, ZERO_BASED
