@@ -28,6 +28,7 @@ from multigpu.backend.cuda import (
     svd,
 )
 from multigpu.backend.cuda.claim import Claim, is_broken
+from multigpu.backend.cuda.handles import is_tf32_sound
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.sparse import CudaSparse
 from multigpu.backend.cuda.streams import Streams, record, wait_for
@@ -79,15 +80,18 @@ class CudaBackend:
         ratio = runtime.deviceGetAttribute(
             runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, device
         )
-        self.tensor = int(cupy.cuda.Device(device).compute_capability) >= 80 and ratio <= 4
+        self._capability = int(cupy.cuda.Device(device).compute_capability) // 10
+        self.tensor = self._capability >= 8 and ratio <= 4
 
-    def serve(self, share: float | None) -> None:
+    def serve(self, sharers: int, maximum_pool: int | None) -> Pool:
         """Become a worker's backend: one pool for the process, all handles, and IPC."""
         from multigpu.backend.cuda.pool import Pool
 
-        self.pool = self.pool or Pool(share)
+        inventory.check_dealt(self.device, self.describe()["id"])
+        self.pool = self.pool or Pool(sharers, maximum_pool)
         self.ipc = self.ipc or Ipc(shareable=self.pool.shareable)
         self._streams.make_handles()
+        return self.pool
 
     def close(self) -> None:
         with self._lock:
@@ -154,7 +158,7 @@ class CudaBackend:
 
     @contextmanager
     def roughly(self) -> Iterator[None]:
-        self._streams.rough = True
+        self._streams.rough = is_tf32_sound(self._capability, self._streams.handle("blas"))
         try:
             yield
         finally:
