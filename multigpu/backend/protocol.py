@@ -246,6 +246,9 @@ class Backend(Protocol):
     def geqrf_stack(self, a: Array) -> Array:
         """Of any shape."""
 
+    def largest_eigh(self) -> int:
+        """The largest order that the device's eigensolver is known to take."""
+
     def eigh_stack(self, a: Array, *, vectors: bool) -> Array:
         """Ascending eigenvalues, from the lower triangles. The `vectors` replace `a`."""
 

@@ -69,7 +69,7 @@ def test_the_tightest_limit_counts_and_the_file_cache_does_not(imitate, host):
     membership, groups, limit, free = HOSTS[host]
     imitate(membership, groups)
     assert cgroup.memory_limit() == (limit and limit * MIB)
-    assert cgroup.available_memory() == free * MIB
+    assert CPU.memory().free == free * MIB
 
 
 def test_a_workers_budget_stays_within_its_job(imitate):

@@ -9,6 +9,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from packaging.requirements import Requirement
 
 import multigpu as mg
@@ -114,6 +115,19 @@ def test_the_order_at_which_cuda_12_stops_is_explained(monkeypatch, version, n, 
         eigh.eigh(0, repeated(1, n), vectors=True)
 
 
+def test_a_split_matrix_stays_within_the_eigensolvers_order(no_cluster, monkeypatch):
+    solve, orders, a = CPU.eigh_stack, [], definite(60)
+
+    def eigh_stack(a, vectors):
+        orders.append(a.shape[1])
+        return solve(a, vectors=vectors)
+
+    monkeypatch.setattr(type(CPU), "largest_eigh", lambda self: 20)
+    monkeypatch.setattr(type(CPU), "eigh_stack", staticmethod(eigh_stack))
+    assert relative_error(mg.eigvalsh(a, block=16), np.linalg.eigvalsh(a)) < 60 * eps(float)
+    assert 0 < max(orders) <= 20
+
+
 def test_the_cuda12_extra_has_the_batched_eigensolver():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     wanted = {
@@ -149,6 +163,39 @@ def test_cusparse_gets_a_matrix_in_aligned_arrays(monkeypatch):
     assert sparse.product(kept).data is kept.data
     sparse.transpose(a)
     assert not any(address % 16 for address in bindings.cusparse.csr2csc_ex2.call_args.args[4:10])
+
+
+@pytest.mark.parametrize("sides", [(), (1,), (3,), (9,)])
+def test_cusparse_multiplies_only_aligned_arrays_of_few_enough_columns(monkeypatch, sides):
+    a, x = random((5, 7), "f4"), random((7, *sides), "f4")
+
+    def multiply(*arguments):
+        source, _, target = arguments[-6:-3]
+        assert source.ctypes.data % 16 == target.ctypes.data % 16 == 0 and source[0].size <= 4
+        target[...] = a @ source
+
+    bindings = MagicMock()
+    library = bindings.cusparse
+    library.sp_mv = library.sp_mm = multiply
+    library.sp_mv_buffer_size = library.sp_mm_buffer_size = lambda *_: 0
+    library.create_dn_vec = lambda n, address, _: at_address(address, (n,), "f4")
+    library.create_dn_mat = lambda m, n, leading, address, *_: at_address(address, (m, n), "f4")
+    descriptors = load_on_host(monkeypatch, "descriptors", bindings)
+    module = load_on_host(monkeypatch, "sparse_product", bindings, descriptors=descriptors)
+    module._MOST_COLUMNS = 4
+    matrix, out = Csr(*map(sliced, (np.zeros(6), np.zeros(35), a.ravel())), 7), sliced(0 * a @ x)
+    module.Product(int, matrix)(sliced(x), out)
+    assert relative_error(out.get(), a @ x) < 8 * eps("f4")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sides", [(), (3,), (16 * 2**16 + 1,)])
+def test_a_real_product_of_slices(sides):
+    backend, a = cuda_backend(), scipy.sparse.csr_array(random((5, 7), "f4"))
+    x, out = random((8, *sides), "f4"), backend.xp.zeros((6, *sides), "f4")
+    matrix = Csr(*map(backend.asarray, (a.indptr, a.indices, a.data)), 7)
+    backend.sparse.product(matrix)(backend.asarray(x)[1:], out[1:])
+    assert relative_error(out[1:], a @ x[1:]) < 8 * eps("f4") and not out[0].any()
 
 
 @pytest.mark.parametrize(

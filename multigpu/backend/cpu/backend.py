@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +16,17 @@ from types import ModuleType
 import numpy as np
 import psutil
 
-from multigpu.backend.cpu import banded, blas, expm, lapack, matrices, reductions, spectra, stacks
+from multigpu.backend.cpu import (
+    banded,
+    blas,
+    cgroup,
+    expm,
+    lapack,
+    matrices,
+    reductions,
+    spectra,
+    stacks,
+)
 from multigpu.backend.cpu.sparse import CpuSparse
 from multigpu.backend.protocol import Array, BackendName, Event, Memory, Span, StreamName, Timer
 from multigpu.backend.sparse_protocol import Sparse
@@ -66,11 +77,14 @@ class CpuBackend:
         failed = lapack.potrf(a)
         return lambda: failed
 
+    def largest_eigh(self) -> int:
+        return sys.maxsize
+
     def describe(self) -> dict[str, str]:
         return {"name": f"CPU ({platform.machine()})", "id": socket.gethostname()}
 
     def memory(self) -> Memory:
-        return Memory(psutil.Process().memory_info().rss, psutil.virtual_memory().available)
+        return Memory(psutil.Process().memory_info().rss, cgroup.available_memory())
 
     def utilisation(self) -> float | None:
         return _this_process(os.getpid()).cpu_percent() / 100

@@ -63,6 +63,7 @@ class CudaBackend:
     sizes = staticmethod(matrices.sizes)
     record = staticmethod(record)
     wait_for = staticmethod(wait_for)
+    largest_eigh = staticmethod(eigh.largest_order)
     is_broken = staticmethod(is_broken)
     solve_banded = staticmethod(banded.solve_banded)
 

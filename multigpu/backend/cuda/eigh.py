@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import cupy
 import numpy as np
 from nvmath.bindings import cusolver, cusolverDn
@@ -18,6 +20,11 @@ _BYTES_PER_MATRIX = 2**19
 """The batched routine wants this much for the smallest matrix, and fails on very large batches."""
 _LARGEST_UNDER_CUDA_12, _FIRST_OF_CUDA_13 = 23_000, 12_000
 """An order that CUDA 12's solver still takes, and the first version of cuSOLVER with no limit."""
+
+
+def largest_order() -> int:
+    """Return an order up to which this release of cuSOLVER is known to solve a problem."""
+    return _LARGEST_UNDER_CUDA_12 if cusolver.get_version() < _FIRST_OF_CUDA_13 else sys.maxsize
 
 
 def eigh(handle: int, a: Array, vectors: bool) -> Array:
@@ -52,7 +59,7 @@ def _converges(handle: int, n: int, problem: tuple[int, ...]) -> bool:
         return lapack.run("xsyevd", handle, *problem) is None
     except cusolver.cuSOLVERError as error:
         # The exact limit depends on the release and the job, so cuSOLVER gets to try first.
-        if n <= _LARGEST_UNDER_CUDA_12 or cusolver.get_version() >= _FIRST_OF_CUDA_13:
+        if n <= largest_order():
             raise
         raise ValueError(
             f"CUDA 12's eigensolver stops near order {_LARGEST_UNDER_CUDA_12}, and this problem "

@@ -15,6 +15,8 @@ from multigpu.backend.protocol import Array
 from multigpu.backend.sparse_protocol import Csr
 
 _SHORT_ROW, _SHORT_ON_AVERAGE = 256, 48
+_MOST_COLUMNS = 16 * (2**16 - 1)
+"""Before CUDA 13.1 update 1, cuSPARSE can leave zeros in a product that has more."""
 
 
 class Product:
@@ -41,12 +43,17 @@ class Product:
             arguments = *a[:3], *a.blocksize, x, out, len(out), out.size // len(out)
             multiply = kernel(programs.sparse(a.dtype), "multiply_blocks")
             multiply((-(-out.size // 256),), (256,), arguments)
-        else:
+        elif out.size // len(out) <= _MOST_COLUMNS:
             self._by_cusparse(x, out)
+        else:
+            for j in range(0, out.shape[1], _MOST_COLUMNS):
+                self._by_cusparse(x[:, j : j + _MOST_COLUMNS], out[:, j : j + _MOST_COLUMNS])
 
     def _by_cusparse(self, x: Array, out: Array) -> None:
+        x = descriptors.aligned(x)
+        result = out if descriptors.is_aligned(out) else cupy.empty(out.shape, out.dtype)
         one, zero = descriptors.one_and_zero(x.dtype)
-        source, target = descriptors.dense(x), descriptors.dense(out)
+        source, target = descriptors.dense(x), descriptors.dense(result)
         name, ops = ("sp_mv", [PLAIN]) if x.ndim == 1 else ("sp_mm", [PLAIN, PLAIN])
         operands = one, self._described.address, source.address, zero, target.address
         arguments = self._handle(), *ops, *operands, TYPE[x.dtype.char], DEFAULT
@@ -54,3 +61,5 @@ class Product:
             size = getattr(cusparse, f"{name}_buffer_size")(*arguments)
             self._workspaces[x.shape] = descriptors.workspace(size)
         getattr(cusparse, name)(*arguments, self._workspaces[x.shape].ptr)
+        if result is not out:
+            out[...] = result

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolverDn
 
-from multigpu.backend.cuda import blas, lapack
+from multigpu.backend.cuda import blas, eigh, lapack
 from multigpu.backend.cuda.ordering import put_in_order
 from multigpu.backend.protocol import Array, Svd
 from multigpu.errors import not_converged
@@ -28,7 +28,7 @@ def svd(handle: int, a: Array, vectors: bool) -> Svd:
     left = list(range(count))
     if m <= _JACOBI_UP_TO and count > 1:
         left = _jacobi(handle, a, u, s, vh)
-    elif n >= _POLAR_FROM * (1 if vectors else 2):
+    elif _POLAR_FROM * (1 if vectors else 2) <= n <= eigh.largest_order():
         left = [i for i in left if not _polar(handle, a[i], u[i], s[i], vh[i])]
     if n < _DECLINED_FROM:
         while left:

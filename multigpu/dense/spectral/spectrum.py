@@ -43,6 +43,12 @@ def largest_on_one_device(devices: Resources | Placement, dtype: DType, matrices
     return min(order, _LARGEST_ON_A_GPU) if devices.backend == "cuda" else order
 
 
+def _largest_leaf(grid: Grid) -> int:
+    """Return the largest order that every rank can both store and solve."""
+    stored = largest_on_one_device(grid.placement, grid.dtype, WORKSPACE + 1)
+    return min(stored, *grid.world.allgather_objects(grid.backend.largest_eigh()))
+
+
 def flops(n: int, vectors: bool) -> float:
     return n**3 * (14 / 3 if vectors else 4 / 3)
 
@@ -61,12 +67,11 @@ def held_by(grid: Grid, rank: int, x: Array, shape: tuple[int, int]) -> Tiled:
 
 def diagonalize(grid: Grid, a: Tiled, *, vectors: bool) -> tuple[Array, Tiled | None]:
     """Return the ascending eigenvalues on the host, and the `vectors`."""
-    n, placement = a.shape[0], grid.placement
-    fits = n <= largest_on_one_device(placement, grid.dtype, WORKSPACE + 1)
-    if n <= 1 or (fits and not placement.asked):
+    n, fitting = a.shape[0], _largest_leaf(grid)
+    if n <= 1 or (n <= fitting and not grid.placement.asked):
         return _conquer(grid, [a], vectors)[0]
     copy, scale, sizes = in_range(read(grid, a, "C"))
-    values, v = _divide_and_conquer(copy, sizes.frobenius, vectors)
+    values, v = _divide_and_conquer(copy, sizes.frobenius, vectors, fitting)
     with np.errstate(over="ignore"):
         return (values / scale).astype(np.finfo(grid.dtype).dtype), v
 
@@ -81,11 +86,10 @@ class _Part(NamedTuple):
 
 
 def _divide_and_conquer(
-    a: DistributedMatrix, norm: float, vectors: bool
+    a: DistributedMatrix, norm: float, vectors: bool, fitting: int
 ) -> tuple[Array, DistributedMatrix | None]:
-    """`norm` is Frobenius's."""
+    """`norm` is Frobenius's, and `fitting` the largest order that one device takes."""
     grid, n, eps = a.grid, len(a), float(np.finfo(a.dtype).eps)
-    fitting = largest_on_one_device(grid.placement, a.dtype, WORKSPACE + 1)
     largest = max(1, min(fitting, int(_LARGEST_SHARE * n)))
     pending, parts, tolerance = [_Part(a, 0)], [], rounding_error(a, norm)
     del a

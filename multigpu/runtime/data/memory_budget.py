@@ -42,8 +42,6 @@ def share_of_job(workers: int) -> int | None:
 
 def memory_of(worker: Worker, backend: Backend) -> Memory:
     used, free = backend.memory()
-    if backend is CPU:
-        free = min(free, cgroup.available_memory())
     if backend is CPU and (limit := host_memory_limit(worker)):
         free = min(free, max(0, int(_PAUSE_FRACTION * limit) - used))
     return Memory(used, free)
