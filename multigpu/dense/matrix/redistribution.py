@@ -68,8 +68,9 @@ def pieces(term: Term, out: DistributedMatrix) -> Iterator[tuple[Cell, Array]]:
     grid, backend = out.grid, out.backend
     limit = max(1, min(_BUFFER_BYTES, grid.placement.capacity // 16) // out.dtype.itemsize)
     rounds = defaultdict[int, dict[tuple[int, int], list[Cell]]](lambda: defaultdict(list))
-    filled, each = Counter[tuple[int, int]](), max(1, limit // grid.size)
-    for (rows, columns), sender, receiver in _cells(term, out.distribution, grid):
+    edges, found, buffers = _meetings(term, out.distribution, grid)
+    filled, each = Counter[tuple[int, int]](), max(1, limit // buffers)
+    for (rows, columns), sender, receiver in _cells(term.band, edges[0], edges[1], found):
         if sender == receiver:
             yield (rows, columns), backend.asarray(term.piece((rows, columns)))
             continue
@@ -120,19 +121,33 @@ def in_place(grid: Grid, term: Term, distribution: Distribution) -> DistributedM
     return DistributedMatrix(grid, distribution, term.matrix.dtype, cuts, slabs)
 
 
-def _cells(term: Term, distribution: Distribution, grid: Grid) -> Iterator[tuple[Cell, int, int]]:
-    """Yield the cells that this rank sends or receives, column by column, cut to the band."""
+def _meetings(
+    term: Term, distribution: Distribution, grid: Grid
+) -> tuple[Sequence[list[int]], list[Any], int]:
+    """Return the cells' edges, this rank's cells, and the most buffers that any rank needs.
+
+    A cell is its column, its row, its sender and its receiver.
+    """
     if grid.size == 1:
         theirs = term.tiling()
         rows = _merged(theirs.rows, term.at[0], distribution.rows.edges)
         columns = _merged(theirs.columns, term.at[1], distribution.columns.edges)
         found = [(j, i, 0, 0) for j in range(len(columns) - 1) for i in range(len(rows) - 1)]
-    else:
-        rows, columns, senders, receivers = _refined(term, distribution)
-        senders = np.asarray(np.where(senders == EVERY_RANK, receivers, senders)).T
-        own = (senders == grid.rank) | (grid.rank == receivers.T)
-        found = np.stack([*own.nonzero(), senders[own], receivers.T[own]], axis=1).tolist()
-    low, high = term.band
+        return (rows, columns), found, 1
+    rows, columns, senders, receivers = _refined(term, distribution)
+    senders, receivers = np.where(senders == EVERY_RANK, receivers, senders).T, receivers.T
+    own = (senders == grid.rank) | (receivers == grid.rank)
+    found = np.stack([*own.nonzero(), senders[own], receivers[own]], axis=1).tolist()
+    pairs = np.zeros((grid.size, grid.size), bool)
+    pairs[senders, receivers] = senders != receivers
+    return (rows, columns), found, max(1, int((pairs.sum(axis=0) + pairs.sum(axis=1)).max()))
+
+
+def _cells(
+    band: Band, rows: list[int], columns: list[int], found: list[Any]
+) -> Iterator[tuple[Cell, int, int]]:
+    """Yield the cells that this rank sends or receives, column by column, cut to the band."""
+    low, high = band
     for j, i, sender, receiver in found:
         top, bottom = max(rows[i], columns[j] + low), min(rows[i + 1], columns[j + 1] + high)
         left, right = max(columns[j], top - high), min(columns[j + 1], bottom - low)
