@@ -55,10 +55,17 @@ def grid_for(resources, n, block=None, style="pivoted"):
 
 def test_the_grid_follows_the_method_the_hosts_and_the_links():
     assert grid_for(gpus(8), 131072) == (1, 8)
-    assert grid_for(gpus(8), 131072, style="cubic") == (2, 4)
+    assert grid_for(gpus(8), 131072, style="cubic") == (4, 2)
     assert grid_for(gpus(4), 131072, style="cubic") == (1, 4)
     assert grid_for(gpus(32), 131072, style="cubic") == (8, 4)
     assert grid_for(gpus(64), 500_000) == (8, 8)
+
+
+def test_a_rack_that_nvlink_joins_counts_as_one_host():
+    demand = Demand((131072, 131072), style="pivoted", flops=2 / 3 * 131072**3)
+    assert place(gpus(64, per_host=4, rack="rack"), demand, None)[1:3] == ((1, 64), 512)
+    assert place(gpus(16, per_host=4, rack="rack"), demand, None).grid == (1, 16)
+    assert place(gpus(64, per_host=4), demand, None).grid[0] == 4
 
 
 def test_a_grid_column_lies_within_one_host():
@@ -72,7 +79,7 @@ def test_a_grid_column_lies_within_one_host():
 def test_fewer_workers_are_used_where_more_would_be_slower():
     assert grid_for(gpus(8), 4096) == (1, 1)
     assert grid_for(gpus(16), 49152) == (1, 8)
-    assert grid_for(gpus(8), 32768, style="cubic") == (2, 4)
+    assert grid_for(gpus(8), 32768, style="cubic") == (4, 2)
     assert grid_for(gpus(8, nvlink=False), 32768, style="cubic") == (1, 1)
     assert grid_for(gpus(1, workers_each=4), 49152) == (1, 1)
     assert grid_for(gpus(2, workers_each=2), 49152) == (1, 2)

@@ -15,7 +15,9 @@ from multigpu.runtime.comm.communicator import GridShape
 _GPU_FLOPS, _NVLINK_RATE, _NETWORK_RATE = 50e12, 300e9, 20e9
 _SECONDS_PER_RUN = 0.02
 """What several GPUs pay to start together."""
-_SECONDS_PER_COLUMN, _SECONDS_PER_PIVOT, _SECONDS_PER_PIVOT_ROW = 1.5e-6, 4e-6, 6e-11
+_SECONDS_PER_COLUMN, _SECONDS_PER_PIVOT, _SECONDS_PER_PIVOT_ROW = 1.5e-6, 3.5e-6, 3.5e-11
+_SECONDS_PER_PANEL_ENTRY = 1e-11
+"""Without pivoting, the rows of ranks share the solve under the diagonal block."""
 _UNEVEN_COLUMNS = 3072
 """The busiest rank has about so many columns' more work for each further row or column of ranks."""
 _SEVERAL_ROWS = 0.03
@@ -75,11 +77,13 @@ def _seconds(
     computing = max(flops, entries * steps / 3) * (1 + uneven) / (count * _GPU_FLOPS)
     # A factorization's panels make up half the matrix, and a product's all of it.
     nbytes = entries * (8 if flops > entries * steps and not pivoted else 4)
-    chain, down = steps * _SECONDS_PER_COLUMN, 1 / q
+    chain, down = steps * _SECONDS_PER_COLUMN + entries * _SECONDS_PER_PANEL_ENTRY / p, 1 / q
     if pivoted:  # A grid column also swaps rows, and sends each panel to one rank and back.
         chain = steps * (_SECONDS_PER_PIVOT * (1 + (p > 1)) + _SECONDS_PER_PIVOT_ROW * shape[0])
         down = 3 / q + 2
     chain += nbytes * ((q > 1) / p / along_rows + (p > 1) * down / along_columns)
+    if pivoted and p > 1:  # The panel's grid column waits for the one rank that factors it.
+        computing += chain / q
     # An operand lies in whole columns, so it must first move if there are several rows of ranks.
     starting = _SECONDS_PER_RUN * (count > 1) + nbytes / count / along_rows * (p > 1)
     return starting + max(computing, chain) + min(computing, chain) / 4

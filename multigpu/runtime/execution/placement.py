@@ -17,6 +17,7 @@ WORTH_SPREADING = 2**22
 
 _CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**30}
 _COLUMNS_PER_CPU = 512
+_LONG_ROW = 8
 _BLOCKS_PER_RANK = 16
 """With fewer block columns each, the ranks of a row have unequal work."""
 
@@ -144,4 +145,6 @@ def _block(resources: Resources, demand: Demand, grid: GridShape, devices: Seque
         return 4096 if large and buffers <= resources.capacity / 2 else 2048
     # On a slow link, a narrower panel also leaves less of its broadcast uncovered.
     blocks = _BLOCKS_PER_RANK * max(grid) * (1 if is_one_domain(devices) else 1.5)
+    if demand.style == "pivoted" and grid[0] == 1 and grid[1] >= _LONG_ROW and n < 512 * blocks:
+        return 512  # The chain of panels takes the time, and narrow ones have less arithmetic.
     return 2048 if n >= 2048 * blocks else 1024
