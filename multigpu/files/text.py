@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import gzip
+import io
 import re
 import zlib
 from decimal import Decimal, InvalidOperation
@@ -29,25 +30,34 @@ def most_text_bytes() -> int:
     return CPU.memory().free // _WORKSPACE
 
 
-def lines_of(path: Path) -> list[tuple[int, str]]:
-    """Those that are not blank, with their numbers, in lower case. The file may be gzipped."""
+def text_of(path: Path) -> bytes:
+    """Return a file's text as UTF-8, with a line feed between lines. The file may be gzipped."""
     most = most_text_bytes()
     with path.open("rb") as file:
         stream = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
-        data = bytearray()
+        unpacked = io.BytesIO()
         try:
-            while len(data) <= most and (more := stream.read(2**20)):
-                data += more
+            while unpacked.tell() <= most and (more := stream.read(2**20)):
+                unpacked.write(more)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise FormatError(f"{path}: the compressed data is damaged ({error})") from None
-    if len(data) > most:
+    if len(data := unpacked.getvalue()) > most:
         raise FormatError(
             f"{path}: text may take 1/{_WORKSPACE} of the free memory, {most:,} bytes, and this "
             "is more; use .npy, .zarr or .npz"
         )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").lower()
-    lines = re.split(r"\r?\r\n|\r|\n", text.replace("\N{MINUS SIGN}", "-").removesuffix("\x1a"))
+    if not data.isascii():
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+        data = text.replace("\N{MINUS SIGN}", "-").encode()
+    if b"\r" in data:
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data.removesuffix(b"\x1a")
+
+
+def lines_of(path: Path) -> list[tuple[int, str]]:
+    """Return the file's non-blank lines in lower case, each with its line number."""
+    lines = text_of(path).decode().lower().split("\n")
     return [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
 
 

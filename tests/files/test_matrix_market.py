@@ -2,9 +2,12 @@ import gzip
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 
 import multigpu as mg
+from multigpu.files import entry_lines
+from tests.support import random
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 CLEAN = BANNER + "% a comment\n2 2 3\n1 1 150.0\n2 1 -0.25\n2 2 3\n"
@@ -49,6 +52,11 @@ def test_compressed(tmp_path):
         ("array real general", "2 2\n1\n2\n3\n4", [[1, 3], [2, 4]]),
         ("array integer symmetric", "2 2\n1\n2\n3", [[1, 2], [2, 3]]),
         ("array real skew-symmetric", "2 2\n5", [[0, -5], [5, 0]]),
+        ("array real skew-symmetric", "2 2\n0\n5\n-0.0", [[0, -5], [5, 0]]),
+        ("array real skew-symmetric", "1 1", [[0]]),
+        ("array integer skew-symmetric", "1 1\n0", [[0]]),
+        ("array complex skew-symmetric", "1 1", [[0]]),
+        ("coordinate real skew-symmetric", "2 2 2\n1 1 0\n2 1 5", [[0, -5], [5, 0]]),
         ("coordinate complex hermitian", "2 2 1\n2 1 1 2", [[0, 1 - 2j], [1 + 2j, 0]]),
         ("coordinate pattern symmetric", "2 2 2\n1 1\n2 1", [[1, 1], [1, 0]]),
         ("array unsigned-integer general", "1 1\n7", [[7]]),
@@ -114,3 +122,52 @@ def test_only_a_written_infinity_is_one(tmp_path):
     (tmp_path / "a.mtx").write_text("%%MatrixMarket matrix array real general\n2 1\n-inf\n1e999\n")
     with pytest.raises(mg.FormatError, match=r"line 4: .*range"):
         mg.load(tmp_path / "a.mtx")
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "body", "line"),
+    [
+        ("coordinate real skew-symmetric", "2 2 2\n2 1 5\n\n2 2 1", 5),
+        ("coordinate pattern skew-symmetric", "2 2 1\n1 1", 3),
+        ("array integer skew-symmetric", "2 2\n0\n5\n7", 5),
+        ("coordinate complex skew-symmetric", "2 2 1\n1 1 0 1", 3),
+        ("coordinate complex hermitian", "2 2 2\n2 1 1 2\n2 2 1 1e-300", 4),
+        ("array complex hermitian", "2 2\n1 0\n2 3\n% last\n4 nan", 6),
+    ],
+)
+def test_an_impossible_diagonal_is_refused(tmp_path, kind, body, line, exact):
+    with pytest.raises(mg.FormatError, match=rf"line {line}: the diagonal of a {kind.split()[-1]}"):
+        read(tmp_path, f"%%MatrixMarket matrix {kind}\n{body}", exact=exact and "x" not in kind)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("integer", -(2**63)), ("unsigned-integer", 1), ("unsigned-integer", 2**63)],
+)
+def test_a_mirrored_integer_does_not_wrap_around(tmp_path, field, value):
+    text = f"%%MatrixMarket matrix array {field} skew-symmetric\n2 2\n{value}\n"
+    assert read(tmp_path, text, exact=True) == [[0, -value], [value, 0]]
+    with pytest.raises(mg.FormatError, match=r"line 3: the negative .* beyond the range"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.coo_array])
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric", "hermitian"])
+def test_what_scipy_writes_is_read_across_blocks(tmp_path, monkeypatch, form, symmetry):
+    monkeypatch.setattr(entry_lines, "_BLOCK_BYTES", 100)
+    a = random((9, 9), complex) * np.geomspace(1e-200, 1e200, 9)
+    a += {"general": 0, "symmetric": a.T, "skew-symmetric": -a.T, "hermitian": a.T.conj()}[symmetry]
+    scipy.io.mmwrite(path := tmp_path / "a.mtx", form(a), symmetry=symmetry)
+    lines = path.read_text().splitlines()
+    lines[20] = lines[20].replace(" ", "\N{NO-BREAK SPACE}") + "\n% a remark\n"
+    assert read(tmp_path, "\n".join(lines)) == a.tolist()
+    for ending in "e", "e-", ",5", " 1", ".1.", "-1", "\0", "e999":
+        damaged = [*lines[:30], f"{lines[30].rpartition(' ')[0]} 2{ending}", *lines[31:]]
+        with pytest.raises(mg.FormatError, match="line 33: "):
+            read(tmp_path, "\n".join(damaged))
+
+
+def test_a_symmetric_file_may_take_each_entry_from_either_triangle(tmp_path):
+    text = "%%MatrixMarket matrix coordinate integer symmetric\n3 3 3\n1 2 4\n3 1 5\n1 2 1\n"
+    assert read(tmp_path, text) == [[0, 5, 5], [5, 0, 0], [5, 0, 0]]
