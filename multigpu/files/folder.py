@@ -54,7 +54,7 @@ def drafting(
     root = draft_of(path.absolute())
     work, keep = root / f"run-{uuid.uuid4().hex}", True
     draft = Draft(work / "store", work / "scratch")
-    with _claimed(root):
+    with output.naming(path, work), _claimed(root):
         if earlier := earlier_run(root, job, overwrite=overwrite, resume=resume):
             earlier.rename(work)
         for stale in set(root.glob("run-*")) - {work}:

@@ -90,11 +90,11 @@ class NpyFile:
             if not self._header.dtype.isnative:
                 part.byteswap(inplace=True)
 
-        with _opened(self._stamp.path, os.O_RDONLY) as descriptor:
+        with output.naming(path := self._stamp.path), _opened(path, os.O_RDONLY) as descriptor:
             try:
                 in_threads(fill, self._header.pieces(region))
             except EOFError:
-                raise FormatError(f"{self._stamp.path} has been truncated; restore it") from None
+                raise FormatError(f"{path} has been truncated; restore it") from None
         self._stamp.check()
         return out
 

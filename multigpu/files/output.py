@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE
 
 
 def check_writable(path: Path, endings: Sequence[str], *, overwrite: bool) -> None:
@@ -35,20 +38,33 @@ def check_name_is_free(path: Path, *, overwrite: bool) -> None:
 
 
 @contextmanager
+def naming(path: Path, draft: Path | None = None) -> Iterator[None]:
+    """Put `path` in an error of the disk's that names no file, or only a `draft` of that one."""
+    try:
+        yield
+    except OSError as error:
+        nameless = error.errno in DISK_FAULTS and error.filename is None
+        if nameless or (draft and str(error.filename).startswith(str(draft))):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+
+
+@contextmanager
 def writing(path: Path, endings: Sequence[str], *, overwrite: bool) -> Iterator[BinaryIO]:
     check_writable(path, endings, overwrite=overwrite)
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if not overwrite:
-            path.touch(exist_ok=False)  # claims the name, if nobody has meanwhile
-        draft.replace(path)
-        sync_folder(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
+    draft = path.absolute().with_name(f".{uuid.uuid4().hex}.partial")
+    with naming(path, draft):
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if not overwrite:
+                path.touch(exist_ok=False)  # claims the name, if nobody has meanwhile
+            draft.replace(path)
+            sync_folder(path.parent)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def sync_folder(path: Path) -> None:

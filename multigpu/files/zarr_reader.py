@@ -19,6 +19,8 @@ from multigpu.backend.protocol import Array
 from multigpu.errors import FormatError
 from multigpu.files.chunking import whole_of
 from multigpu.files.on_disk import Stamp, check_header
+from multigpu.files.output import naming
+from multigpu.files.packing import Packing
 from multigpu.runtime.data.regions import Region, shape_of
 
 ATTRIBUTE = "multigpu"
@@ -37,7 +39,8 @@ def metadata_of(path: Path) -> Path | None:
 def _blamed_on(path: Path, what: str) -> Iterator[None]:
     """Zarr and its codecs raise errors of any class for a damaged store."""
     try:
-        yield
+        with naming(path):
+            yield
     except (FormatError, MemoryError):
         raise
     except Exception as error:
@@ -87,11 +90,12 @@ class ZarrFile:
             self.shape, self.unit = tuple(array.shape), tuple(array.chunks)
             self._stored = tuple(array.shards or array.chunks)
             check_header(path, self.shape, array.dtype)
-            self.dtype, self.column_major = array.dtype.newbyteorder("="), False
+            self._packing = Packing(path, array)
+            self.dtype, self.column_major = self._packing.dtype, False
             self._check_chunks()
             codecs = [codec["name"] for codec in array.metadata.to_dict().get("codecs", ())]
         self._complete = bool(description_of(path, array))
-        size = math.prod(self._stored) * self.dtype.itemsize + CHECKSUM_BYTES
+        size = math.prod(self._stored) * array.dtype.itemsize + CHECKSUM_BYTES
         self._size = size if codecs == ["bytes", "crc32c"] else 0
         self._check_present(whole_of(self.shape))
 
@@ -129,7 +133,7 @@ class ZarrFile:
             x = self._array[region] if all(shape_of(region)) else np.empty(shape_of(region))
         self._stamp.check()
         self._check_present(region)
-        return np.asarray(x, self.dtype)
+        return self._packing.decode(x)
 
 
 def _stamp(path: Path) -> Stamp:

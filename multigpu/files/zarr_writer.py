@@ -12,6 +12,7 @@ import math
 import os
 import uuid
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,9 @@ class ZarrTarget:
             encoded: dict[str, Any] = {}
             store = zarr.storage.StorePath(zarr.storage.MemoryStore(encoded))
             array = zarr.AsyncArray(self._metadata, store, {"write_empty_chunks": True})
-            asyncio.run(array.setitem(piece, x))  # here, as Zarr's own loop has one thread
+            # Zarr's own loop has one thread for all, and in a notebook this thread's loop is busy.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, array.setitem(piece, x)).result()
             ((key, data),) = encoded.items()
             _put(self._draft, self._folder / key, data.as_numpy_array().data)
 

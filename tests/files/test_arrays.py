@@ -1,6 +1,9 @@
 """What holds for every format, and for both of those that the workers read and write."""
 
+import errno
 import os
+import resource
+import sys
 import tracemalloc
 
 import dask.array as da
@@ -78,6 +81,41 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(lazy, tmp_path, end
         mg.save(path, mg.solve_tridiagonal(0, d, 0, d), overwrite=True)
     assert list(tmp_path.iterdir()) == [path]
     assert by_its_own_library(path).tolist() == [1, 1]
+
+
+def limit_files(size):
+    """Make this process's writes fail beyond `size` bytes. Return the limit that it had."""
+    sys.dont_write_bytecode = size != resource.RLIM_INFINITY  # or an import leaves half a .pyc
+    before, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+    return before
+
+
+def fails_by_name(path, x):
+    with pytest.raises(OSError, match=f"File too large: '{path}'") as caught:
+        mg.save(path, x)
+    assert caught.value.errno == errno.EFBIG and not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("name", [*(f"x{ending}" for ending in formats.ALL), "factor.zarr"])
+@pytest.mark.parametrize("n", [8, 100])
+def test_a_write_that_finds_no_room_names_its_file(no_cluster, tmp_path, name, n):
+    x = {"x.npz": scipy.sparse.csr_array, "factor.zarr": mg.LU}.get(name, np.array)(random((n, n)))
+    before = limit_files(200)
+    try:
+        fails_by_name(tmp_path / name, x)
+    finally:
+        limit_files(before)
+
+
+@pytest.mark.parametrize("ending", BINARY)
+def test_a_worker_that_finds_no_room_names_the_file(cluster, tmp_path, ending):
+    x = mg.asarray(np.ones((2, 2**18)), chunks=(1, -1))
+    before = cluster.client.run(limit_files, 2**20)
+    try:
+        fails_by_name(tmp_path / f"x{ending}", x)
+    finally:
+        cluster.client.run(limit_files, min(before.values()))
 
 
 def test_memory_does_not_grow_with_the_file(cluster, tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import dask.array as da
@@ -76,6 +77,14 @@ def test_impossible_metadata_is_refused(saved, fields, message):
     edit(saved, **fields)
     with pytest.raises(mg.FormatError, match=message):
         mg.load(saved)
+
+
+def test_saving_works_inside_an_event_loop_as_in_a_notebook(tmp_path):
+    async def cell():
+        mg.save(tmp_path / "x.zarr", [1, 2])
+
+    asyncio.run(cell())
+    assert mg.to_numpy(mg.load(tmp_path / "x.zarr")).tolist() == [1, 2]
 
 
 def test_pickles_groups_and_other_folders_are_refused(tmp_path):
