@@ -19,9 +19,10 @@ from multigpu.cli.progress import Progress
 from multigpu.cli.workers import describe
 from multigpu.files import folder, formats, npy
 from multigpu.files.blocks import UNWATCHED, Notes, Watch, write_blocks
-from multigpu.files.loading import opened
+from multigpu.files.chunking import in_threads, tiles, whole_of
+from multigpu.files.manifest import Manifest
 from multigpu.files.saving import as_dense, check_output, check_shape
-from multigpu.files.zarr_reader import description_of, metadata_of, open_node
+from multigpu.files.zarr_reader import ZarrFile, description_of, manifest_of, metadata_of, open_node
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked
 from multigpu.runtime.data.arrays import finished
 from multigpu.runtime.data.regions import Region
@@ -62,8 +63,8 @@ def _check_apart(given: Path, output: Path, *, resume: bool) -> None:
 class _Nowhere:
     """For chunks that are only inspected."""
 
-    def write(self, region: Region, block: Array, notes: Notes) -> None:
-        pass
+    def write(self, region: Region, block: Array, notes: Notes) -> Notes:
+        return notes
 
     def finished(self, region: Region) -> None:
         pass
@@ -90,6 +91,8 @@ class Job:
             **{f"--{name.replace('_', '-')}": getattr(arguments, name) for name in options},
         }
         self._where, self._started, self.chunks, self.resumed = "", 0.0, 1, 0
+        self._overwrite: bool = arguments.overwrite
+        self._to_repair: tuple[Manifest, Results] | None = None
 
     def _identities(self) -> dict[str, str]:
         given = {name: getattr(self._arguments, name) for name in self._inputs}
@@ -106,26 +109,55 @@ class Job:
         self._started, self._streams = time.perf_counter(), streams
         if not (self.path and self._arguments.resume):
             return None
-        if metadata_of(self.path):
-            earlier = description_of(self.path, open_node(self.path))
-            if not (changed := folder.differences(earlier.get("job"), self._description)):
-                opened(self.path)  # which refuses it if chunks have been lost since
+        if earlier := self._earlier_output(self.path):
+            if self._is_whole(self.path, earlier):
                 self.chunks = self.resumed = earlier["chunks"]
                 return earlier["results"]
-            if not self._arguments.overwrite:
-                why = f"{changed} changed since" if "job" in earlier else "another program wrote it"
-                raise FileExistsError(
-                    f"{self.path} exists, and {why}; pass --overwrite to replace it"
-                )
+            warn(f"{self.path} does not pass its checks, so what is in doubt is computed again")
+            self._overwrite = True
         if not streams:
-            check_output(self.path, formats.DENSE, overwrite=self._arguments.overwrite)
+            folder.check_writable(self.path, overwrite=self._overwrite)
+            root = folder.draft_of(self.path)
+            folder.earlier_run(root, None, overwrite=self._arguments.overwrite, resume=False)
         return None
+
+    def _earlier_output(self, path: Path) -> dict[str, Any] | None:
+        """Return the description of the output, if this very job wrote it."""
+        if not metadata_of(path):
+            return None
+        try:
+            earlier = description_of(path, open_node(path))
+        except mg.FormatError as error:
+            if self._overwrite:
+                return None
+            raise mg.FormatError(f"{error}; pass --overwrite to replace it") from None
+        if not (changed := folder.differences(earlier.get("job"), self._description)):
+            return earlier
+        if not self._overwrite:
+            why = f"{changed} changed since" if "job" in earlier else "another program wrote it"
+            raise FileExistsError(f"{path} exists, and {why}; pass --overwrite to replace it")
+        return None
+
+    def _is_whole(self, path: Path, earlier: dict[str, Any]) -> bool:
+        """Read every chunk. If the manifest holds, a job that streams can repair the others."""
+        try:
+            if not (manifest := manifest_of(path, array := open_node(path))):
+                return False
+            self._to_repair = (manifest, earlier["results"]) if self._streams else None
+            file = ZarrFile(path, array)
+            if all(file.shape):
+                in_threads(
+                    lambda chunk: file.read(chunk).size, tiles(whole_of(file.shape), file.unit)
+                )
+        except mg.FormatError:
+            return False
+        return True
 
     def write(
         self, x: Array, summarize: Callable[[list[Notes]], Results], watch: Watch = UNWATCHED
     ) -> Results:
         """`summarize` makes the results from what `watch` notes of each chunk."""
-        x, overwrite = as_dense(x, self._ending or ""), self._arguments.overwrite
+        x, overwrite = as_dense(x, self._ending or ""), self._overwrite
         with Progress(self._arguments.command) as progress:
             watch = replace(watch, progress=progress.show)
             if self.path and self._ending == formats.ZARR:
@@ -145,15 +177,21 @@ class Job:
         self, path: Path, x: Array, summarize: Callable[[list[Notes]], Results], watch: Watch
     ) -> Results:
         job = self._description if self._streams else None
-        overwrite, resume = self._arguments.overwrite, self._arguments.resume
-        with folder.drafting(path, overwrite=overwrite, job=job, resume=resume) as draft:
-            store = ZarrTarget(draft, x)
-            results = summarize(notes := write_blocks(x, store, watch))
+        earlier, results = self._to_repair or (None, None)
+        with (
+            folder.repairing(path)
+            if earlier
+            else folder.drafting(
+                path, overwrite=self._overwrite, job=job, resume=self._arguments.resume
+            )
+        ) as draft:
+            store = ZarrTarget(draft, x, earlier=earlier)
+            notes = write_blocks(x, store, watch)
+            results = results or summarize(notes)
             now = self._description | self._identities()
             if job and (changed := folder.differences(job, now)):
                 raise ValueError(f"{changed} changed during the job; run it again with --overwrite")
-            facts = {"job": self._description, "chunks": len(notes), "results": results}
-            store.finish({"kind": "array", **facts})
+            store.finish(notes, job=self._description, chunks=len(notes), results=results)
         return results
 
     def report(self, results: Results, did: str, *lines: str) -> None:

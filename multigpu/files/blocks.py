@@ -28,15 +28,18 @@ from multigpu.runtime.execution.plan import grid
 from multigpu.runtime.execution.retry import run_operation
 from multigpu.runtime.monitoring.telemetry import Label, Work, named
 
-Notes = dict[str, float]
+Notes = dict[str, Any]
 """What was found out about one chunk."""
 
 _POLL_SECONDS = 0.02
 
 
 class Target(Protocol):
-    def write(self, region: Region, block: Array, notes: Notes) -> None:
-        """On a worker. It returns once the chunk is on the disk, and may be repeated."""
+    def write(self, region: Region, block: Array, notes: Notes) -> Notes:
+        """Return the notes, with any of its own, once the chunk is on the disk.
+
+        It runs on a worker, and may be repeated.
+        """
 
     def finished(self, region: Region) -> Notes | None:
         """The notes of a chunk that an earlier run wrote."""
@@ -145,6 +148,4 @@ def _write(
             f"the Dask array declares a chunk of {dtype} and shape {shape_of(region)}, but it is "
             f"{block.dtype} of shape {block.shape}; correct the dtype or chunks that it was given"
         )
-    notes = inspect(backend, region, block, *operands)
-    target.write(region, block, notes)
-    return notes
+    return target.write(region, block, inspect(backend, region, block, *operands))

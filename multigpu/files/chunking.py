@@ -15,6 +15,7 @@ from multigpu.runtime.execution.plan import Chunks
 
 Shape = tuple[int, ...]
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 CHUNK_BYTES = 2**27
 """What one task reads."""
@@ -80,13 +81,12 @@ def within(part: Region, region: Region) -> tuple[Any, ...]:
     return *(slice(p.start - r.start, p.stop - r.start) for p, r in pairs), ...
 
 
-def in_threads(function: Callable[[Item], object], items: Sequence[Item]) -> None:
+def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """One thread cannot keep a fast disk busy."""
     if len(items) == 1:
-        function(items[0])
-        return
+        return [function(items[0])]
     with ThreadPoolExecutor(_THREADS, "multigpu-files") as pool:
         try:
-            list(pool.map(function, items))
+            return list(pool.map(function, items))
         finally:
             pool.shutdown(cancel_futures=True)

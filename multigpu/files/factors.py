@@ -20,9 +20,10 @@ from multigpu.dense.factorizations.ldl import LDL
 from multigpu.dense.factorizations.lu import LU
 from multigpu.dense.factorizations.qr import QR
 from multigpu.errors import FormatError
-from multigpu.files import folder
+from multigpu.files import folder, format_1
 from multigpu.files.blocks import write_blocks
 from multigpu.files.chunking import Shape, whole_of
+from multigpu.files.manifest import ADVICE, MANIFEST, SEAL
 from multigpu.files.on_disk import chunk_shape, lazily
 from multigpu.files.zarr_reader import ZarrFile, description_of, open_node
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked, finish_group
@@ -36,29 +37,37 @@ _DTYPES = "float32", "float64", "complex64", "complex128"
 
 
 def write(path: Path, factor: Factor, *, overwrite: bool) -> None:
+    seals: dict[str, str] = {}
     description: dict[str, object] = {
         "kind": next(name for name, kind in _KINDS.items() if isinstance(factor, kind)),
         "shape": list(map(int, factor.shape)),
         "dtype": factor.dtype.name,
+        "arrays": seals,
     }
     with folder.drafting(path, overwrite=overwrite) as draft:
         for name, part in portable.parts_of(factor):
             store = ZarrTarget(draft, part := evenly_chunked(part), name)
-            write_blocks(part, store)
-            store.finish({"kind": "array"})
+            seals[name] = store.finish(write_blocks(part, store))
             del part
         if isinstance(factor, LDL):
             description["hermitian"], description["inertia"] = portable.facts_of(factor)
         finish_group(draft, description)
 
 
+def check_is_no_factor(path: Path) -> None:
+    """Under the metadata of another program's array, a factor would be read as fill values."""
+    if any((path / name / MANIFEST).exists() for name in ("L", "Q")):
+        raise FormatError(f"{path}: it holds a saved factor, but not that one's metadata; {ADVICE}")
+
+
 class SavedFactor:
     def __init__(self, path: Path, description: dict[str, Any]) -> None:
         self._path, self._description = path, description
-        shape = description.get("shape")
+        self._format, shape = description["format"], description.get("shape")
         self._require(description.get("kind") in list(_KINDS), "kind")
         self._require(description.get("dtype") in _DTYPES, "dtype")
         self._require(_are_counts(shape, 2), "shape")
+        self._require(isinstance(description.get("arrays", {}), dict), "arrays")
         self.kind, self._dtype = description["kind"], np.dtype(description["dtype"])
         self._shape: tuple[int, int] = tuple(description["shape"])
         self._require(self.kind in ("LU", "QR") or len(set(self._shape)) == 1, "shape")
@@ -69,12 +78,13 @@ class SavedFactor:
         executor = threads.chosen.get() or (ClusterExecutor(team) if team else ProcessExecutor(CPU))
         context = Context(executor, self._dtype, block)
 
-        def matrix(name: str, shape: Shape) -> Array:
-            file = self._member(name, shape, self._dtype)
-            return lazily(file, chunk_shape(file)) if team else file.read(whole_of(shape))
+        def matrix(file: ZarrFile) -> Array:
+            return lazily(file, chunk_shape(file)) if team else file.read(whole_of(file.shape))
 
         if self.kind == "QR":
-            return portable.qr_from(context, matrix("Q", (m, k)), matrix("R", (k, n)))
+            q, r = self._member("Q", (m, k), self._dtype), self._triangle("R", (k, n))
+            self._require(self._format > 1 or format_1.keeps_length(q), "Q")
+            return portable.qr_from(context, matrix(q), matrix(r))
         if self.kind != "LDL":
             restore = portable.lu_from if self.kind == "LU" else portable.cholesky_from
             return restore(context, self._triangles())
@@ -82,24 +92,44 @@ class SavedFactor:
         self._require(isinstance(hermitian, bool), "hermitian")
         self._require(inertia is None or (_are_counts(inertia, 3) and sum(inertia) == n), "inertia")
         facts = bool(hermitian), inertia and tuple(inertia)
-        return portable.ldl_from(context, matrix("A", (n, n)), self._triangles(), *facts)
+        a = self._member("A", (n, n), self._dtype)
+        triangles = self._triangles(of=a)
+        return portable.ldl_from(context, matrix(a), triangles, *facts)
 
-    def _triangles(self) -> portable.SavedTriangles:
+    def _triangles(self, of: ZarrFile | None = None) -> portable.SavedTriangles:
+        """`of` is the matrix that they factor, if that was saved too."""
         (m, n), k = self._shape, min(self._shape)
         norm = float(self._member("norm", (), np.dtype(np.float64)).read(()))
-        lower = self._member("L", (m, k), self._dtype).read
+        lower = self._triangle("L", (m, k))
         if self.kind == "Cholesky":
-            return portable.SavedTriangles(self._shape, norm, lower)
+            return portable.SavedTriangles(self._shape, norm, lower.read)
         perm = self._member("perm", (m,), np.dtype(np.int64)).read(whole_of((m,)))
         self._require((pivots := portable.pivots_for(perm, k)) is not None, "perm")
-        upper = self._member("U", (k, n), self._dtype).read
-        return portable.SavedTriangles(self._shape, norm, lower, upper, pivots)
+        upper = self._triangle("U", (k, n))
+        if self._format == 1 and not (
+            format_1.has_norm(lower, upper, norm)
+            and (of is None or format_1.is_product(of, perm, lower, upper))
+        ):
+            raise FormatError(f"{self._path}: its arrays are not those of one factor; {ADVICE}")
+        return portable.SavedTriangles(self._shape, norm, lower.read, upper.read, pivots)
+
+    def _triangle(self, name: str, shape: Shape) -> ZarrFile:
+        file, lower = self._member(name, shape, self._dtype), name == "L"
+        if self._format == 1:
+            unit = lower and self.kind != "Cholesky"
+            self._require(format_1.is_triangle(file, lower=lower, unit=unit), name)
+        return file
 
     def _member(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> ZarrFile:
         path = self._path / name
-        file = ZarrFile(path, node := open_node(path))
-        valid = bool(description_of(path, node)) and (file.shape, file.dtype) == (shape, dtype)
-        self._require(valid, name)
+        described = description_of(path, node := open_node(path))
+        seal = self._description.get("arrays", {}).get(name)
+        if (described.get("format"), described.get(SEAL)) != (self._format, seal):
+            raise FormatError(
+                f"{self._path}: its {name!r} belongs to another place or save; {ADVICE}"
+            )
+        file = ZarrFile(path, node)
+        self._require((file.shape, file.dtype) == (shape, dtype), name)
         return file
 
     def _require(self, valid: bool, name: str) -> None:

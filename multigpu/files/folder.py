@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from multigpu.errors import FormatError
 from multigpu.files import output
 from multigpu.files.zarr_reader import metadata_of
 
@@ -27,6 +28,8 @@ class Draft(NamedTuple):
     store: Path
     """Becomes the output."""
     scratch: Path
+    job: Job | None = None
+    """The job that may be resumed, whose finished chunks get receipts in `scratch`."""
 
 
 def draft_of(path: Path) -> Path:
@@ -53,14 +56,14 @@ def drafting(
     check_writable(path, overwrite=overwrite)
     root = draft_of(path.absolute())
     work, keep = root / f"run-{uuid.uuid4().hex}", True
-    draft = Draft(work / "store", work / "scratch")
+    draft = Draft(work / "store", work / "scratch", job)
     with output.naming(path, work), _claimed(root):
         if earlier := earlier_run(root, job, overwrite=overwrite, resume=resume):
             earlier.rename(work)
         for stale in set(root.glob("run-*")) - {work}:
             shutil.rmtree(stale.rename(root / f"run-{uuid.uuid4().hex}"), ignore_errors=True)
         try:
-            for folder in draft:
+            for folder in draft.store, draft.scratch:
                 folder.mkdir(parents=True, exist_ok=True)
             if job and not earlier:
                 with output.writing(work / "job.json", [".json"], overwrite=True) as file:
@@ -74,6 +77,21 @@ def drafting(
                     work.rename(root / f"run-{uuid.uuid4().hex}")
                 for run in root.glob("run-*"):
                     shutil.rmtree(run, ignore_errors=True)
+
+
+@contextmanager
+def repairing(path: Path) -> Iterator[Draft]:
+    """Give a finished output as a draft, so that its damaged chunks are replaced where they lie."""
+    root = draft_of(path.absolute())
+    scratch = root / f"run-repair-{uuid.uuid4().hex}"
+    with output.naming(path, scratch), _claimed(root):
+        try:
+            scratch.mkdir()
+            yield Draft(path.absolute(), scratch)
+            output.sync_folder(path)
+        finally:
+            for run in root.glob("run-repair-*"):
+                shutil.rmtree(run, ignore_errors=True)
 
 
 @contextmanager
@@ -102,10 +120,14 @@ def earlier_run(root: Path, job: Job | None, *, overwrite: bool, resume: bool) -
     """The one to continue, if any. An unfinished job is never discarded unasked."""
     for record in root.glob("run-*/job.json"):
         if job and resume:
-            if changed := differences(json.loads(record.read_bytes()), job):
+            advice = "to start again, pass --overwrite instead of --resume"
+            try:
+                earlier = json.loads(record.read_bytes())
+            except ValueError:
+                raise FormatError(f"cannot resume {root}: job.json is damaged; {advice}") from None
+            if changed := differences(earlier, job):
                 raise ValueError(
-                    f"cannot resume {root}: {changed} changed since it began; "
-                    "to start again, pass --overwrite instead of --resume"
+                    f"cannot resume {root}: {changed} changed since it began; {advice}"
                 )
             return record.parent
         if not overwrite:

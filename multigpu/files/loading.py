@@ -9,7 +9,7 @@ from typing import Any, Literal
 from multigpu.dense.checks import check_block
 from multigpu.errors import FormatError
 from multigpu.files import formats, matrix_market, npz, table
-from multigpu.files.factors import SavedFactor
+from multigpu.files.factors import SavedFactor, check_is_no_factor
 from multigpu.files.folder import draft_of
 from multigpu.files.npy import NpyFile
 from multigpu.files.on_disk import chunk_shape, lazily
@@ -73,6 +73,7 @@ def opened(path: Path, *, decimal: str | None = None, exact: bool = False) -> An
         node = open_node(path)
         if not hasattr(node, "shape") and (description := description_of(path, node)):
             return SavedFactor(path, description)
+        check_is_no_factor(path)
         return ZarrFile(path, node)
     if ending in formats.TABLES:
         return table.read(path, decimal=decimal, exact=exact)

@@ -104,7 +104,7 @@ class NpyTarget:
     path: Path
     header: Header
 
-    def write(self, region: Region, block: Array, notes: Notes) -> None:
+    def write(self, region: Region, block: Array, notes: Notes) -> Notes:
         def put(piece: Region) -> None:
             x = to_host(block[within(piece, region)]).astype(self.header.dtype, copy=False)
             x = np.asarray(x, order="F" if self.header.column_major else "C")
@@ -114,6 +114,7 @@ class NpyTarget:
         with _opened(self.path, os.O_WRONLY) as descriptor:
             in_threads(put, self.header.pieces(region))
             os.fsync(descriptor)
+        return notes
 
     def finished(self, region: Region) -> Notes | None:
         return None

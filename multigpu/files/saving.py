@@ -56,8 +56,7 @@ def save(path: str | os.PathLike[str], x: Any, *, overwrite: bool = False) -> No
     elif ending == formats.ZARR:
         with folder.drafting(path, overwrite=overwrite) as draft:
             store = ZarrTarget(draft, x := evenly_chunked(x))
-            write_blocks(x, store)
-            store.finish({"kind": "array"})
+            store.finish(write_blocks(x, store))
     else:
         with output.writing(path, [ending], overwrite=overwrite) as stream:
             _write_here(stream, x if ending == formats.NPZ else _as_matrix(x, ending), ending)

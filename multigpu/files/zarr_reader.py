@@ -1,7 +1,8 @@
 """Reading Zarr arrays, of format 2 or 3.
 
 Zarr reads a missing chunk as fill values, which other programs rely on. Ours have every chunk, and
-say so in their attributes, so there a missing one is damage.
+say so in their attributes, so there a missing one is damage. So is one that their manifest does not
+list in that place.
 """
 
 from __future__ import annotations
@@ -18,15 +19,23 @@ import numpy as np
 from multigpu.backend.protocol import Array
 from multigpu.errors import FormatError
 from multigpu.files.chunking import whole_of
+from multigpu.files.manifest import (
+    ADVICE,
+    CHECKSUM,
+    IF_REWRITTEN,
+    SEAL,
+    Manifest,
+    checksum_in,
+    seal_of,
+)
 from multigpu.files.on_disk import Stamp, check_header
 from multigpu.files.output import naming
 from multigpu.files.packing import Packing
 from multigpu.runtime.data.regions import Region, shape_of
 
 ATTRIBUTE = "multigpu"
-FORMAT = 1
+FORMAT = 2
 METADATA = "zarr.json", ".zarray", ".zgroup"
-CHECKSUM_BYTES = 4
 
 _MOST_CHUNKS, _LARGEST_CHUNK = 2**26, 2**34
 
@@ -75,7 +84,14 @@ def description_of(path: Path, node: Any) -> dict[str, Any]:
             f"{path} has format version {version}, and this multigpu reads up to {FORMAT}; "
             "upgrade multigpu"
         )
+    if (version > 1 or SEAL in ours) and ours.get(SEAL) != seal_of(ours):
+        raise FormatError(f"{path}: its attribute {ATTRIBUTE!r} is not what was saved; {ADVICE}")
     return ours
+
+
+def manifest_of(path: Path, array: Any) -> Manifest | None:
+    with _blamed_on(path, "its Zarr metadata is damaged"):
+        return Manifest.of(path, array, description_of(path, array))
 
 
 class ZarrFile:
@@ -94,8 +110,8 @@ class ZarrFile:
             self.dtype, self.column_major = self._packing.dtype, False
             self._check_chunks()
             codecs = [codec["name"] for codec in array.metadata.to_dict().get("codecs", ())]
-        self._complete = bool(description_of(path, array))
-        size = math.prod(self._stored) * array.dtype.itemsize + CHECKSUM_BYTES
+        self._complete, self._manifest = bool(description_of(path, array)), manifest_of(path, array)
+        size = math.prod(self._stored) * array.dtype.itemsize + CHECKSUM.itemsize
         self._size = size if codecs == ["bytes", "crc32c"] else 0
         self._check_present(whole_of(self.shape))
 
@@ -114,15 +130,18 @@ class ZarrFile:
             range(span.start // step, -(-span.stop // step))
             for span, step in zip(region, self._stored, strict=True)
         ]
-        counts = tuple(map(len, along))
+        counts, listed = tuple(map(len, along)), self._manifest and self._manifest.checksums()
         for flat in range(math.prod(counts)):
-            index = map(range.__getitem__, along, np.unravel_index(flat, counts))
-            key = self._array.metadata.encode_chunk_key(tuple(index))
+            index = tuple(map(range.__getitem__, along, np.unravel_index(flat, counts)))
+            key = self._array.metadata.encode_chunk_key(index)
             chunk = self._stamp.path.parent / key
-            if not chunk.is_file() or self._size not in (0, chunk.stat().st_size):
+            found = checksum_in(chunk, self._size) if self._size else None
+            if found is None and (self._size or not chunk.is_file()):
+                raise FormatError(f"{self._path}: chunk {key} is missing or truncated; {ADVICE}")
+            if listed is not None and found != listed[index]:
                 raise FormatError(
-                    f"{self._path}: chunk {key} is missing or truncated; "
-                    "copy the folder again, or compute it again"
+                    f"{self._path}: chunk {key} is damaged, or belongs to another place or save; "
+                    f"{ADVICE}; {IF_REWRITTEN}"
                 )
 
     def read(self, region: Region) -> Array:

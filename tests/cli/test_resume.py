@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -104,6 +105,80 @@ def test_only_the_same_job_is_resumed(command, terminated):
     assert (mg.to_numpy(mg.load("x.zarr")) == np.eye(4)).all()
     np.save("a.npy", np.ones((1, 1, 1)))
     assert "the input A changed" in command(LINE, "x.zarr --resume")[2]
+
+
+@pytest.fixture
+def unpublished(command, monkeypatch):
+    """Runs a job that fails after its last chunk. Returns the folder of its run."""
+
+    def run(line, name):
+        with monkeypatch.context() as patch:
+            patch.delattr("multigpu.files.zarr_writer.ZarrTarget.finish")
+            assert command(line, name)[0] == 1
+        (folder,) = Path(f"{name}.partial").glob("run-*")
+        return folder
+
+    return run
+
+
+def spoil(store, other):
+    """Damage six of the chunks, each in its own way."""
+    chunks = [store / f"c.{i}.0.0" for i in range(6)]
+    data = [chunk.read_bytes() for chunk in chunks]
+    foreign = (other / "c.4.0.0").read_bytes()
+    wrong = bytes(len(data[0])), bytes(8) + data[1][8:], data[3], data[2], foreign
+    for chunk, content in zip(chunks, wrong, strict=False):
+        chunk.write_bytes(content)
+    chunks[5].unlink()
+
+
+def test_no_chunk_or_receipt_is_kept_unchecked(command, unpublished):
+    np.save("b.npy", 2 * np.load("a.npy"))
+    run, other = unpublished(LINE, "x.zarr"), unpublished(LINE.replace("a.n", "b.n"), "y.zarr")
+    spoil(run / "store", other / "store")
+    for name in "store/c.6.0.0", "scratch/done-.48.0.0":
+        shutil.copy(other / name, run / name)
+    shutil.copy(run / "scratch/done-.88.0.0", run / "scratch/done-.56.0.0")
+    (run / "scratch/done-.64.0.0").write_bytes(bytes(100))
+    altered = run / "scratch/done-.72.0.0"
+    altered.write_text(altered.read_text().replace('"not_finite": 0', '"not_finite": 5'))
+    report = json.loads(command(LINE, "x.zarr --resume")[1])
+    assert (report["chunks_resumed"], report["not_finite"]) == (2, 0)
+    assert command(LINE, "unbroken.zarr")[0] == 0
+    assert contents("x.zarr") == contents("unbroken.zarr")
+
+    (other / "job.json").write_bytes(bytes(100))
+    status, _, err = command(LINE.replace("a.n", "b.n"), "y.zarr --resume")
+    assert status == 2 and "job.json is damaged" in err and "--overwrite" in err
+
+
+def test_a_finished_output_is_checked_and_repaired(command):
+    mg.save("other.zarr", mg.load("a.npy", chunks=(8, 4, 4)))
+    assert command(LINE, "x.zarr")[0] == 0
+    whole, store = contents("x.zarr"), Path("x.zarr")
+    for damage, flags, kept in [
+        (lambda: spoil(store, Path("other.zarr")), "", CHUNKS - 6),
+        (lambda: (store / "c.7.0.0").write_bytes(b"\1" * 8 + whole["c.7.0.0"][8:]), "", CHUNKS - 1),
+        (lambda: shutil.copy("other.zarr/multigpu.crc32c", store), "", 0),
+        (lambda: (store / "zarr.json").write_text("{"), "--overwrite", 0),
+    ]:
+        damage()
+        if flags:
+            status, _, err = command(LINE, "x.zarr --resume")
+            assert status == 2 and "damaged" in err and flags in err
+        status, out, err = command(LINE, "x.zarr --resume", flags)
+        assert (status, json.loads(out)["chunks_resumed"], contents(store)) == (0, kept, whole)
+        assert ("computed again" in err) == (not flags)
+    assert sorted(os.listdir()) == ["a.npy", "other.zarr", "x.zarr"]
+
+
+def test_a_damaged_solution_is_computed_again(command):
+    np.save("a.npy", np.diag([2.0, 4]))
+    assert command("solve a.npy -o x.zarr")[0] == 0
+    chunk = Path("x.zarr/c.0")
+    chunk.write_bytes(bytes(8) + chunk.read_bytes()[8:])
+    assert command("solve a.npy -o x.zarr --resume")[0] == 0
+    assert mg.to_numpy(mg.load("x.zarr")).tolist() == [1, 1]
 
 
 def test_a_terminated_job_leaves_no_part_of_a_npy_file(terminated):

@@ -129,11 +129,12 @@ def test_a_factor_moves_between_a_cluster_and_this_process(backend, tmp_path):
     assert isinstance(f.U, np.ndarray) and solves(f, a, a[0])
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", STORED)
-def test_format_1_opens_for_ever(place, name):
+def test_every_format_opens_for_ever(place, name, version):
     """Never write these folders again."""
     kind, a = STORED[name]
-    with mg.load(FIXTURES / f"{name}.zarr", block=2) as f:
+    with mg.load(FIXTURES.with_name(f"format-{version}") / f"{name}.zarr", block=2) as f:
         assert type(f) is kind
         assert is_near(f.solve(place.put(B)), np.linalg.lstsq(a, B)[0], f.dtype)
         if kind is mg.LDL:
@@ -158,7 +159,7 @@ def describe(path, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: describe(path, format=2), "version 2.*upgrade"),
+        (lambda path: describe(path, format=3), "version 3.*upgrade"),
         (lambda path: describe(path, kind="SVD"), "'kind' is damaged"),
         (lambda path: describe(path, dtype="float32"), "'A' is damaged"),
         (lambda path: describe(path, inertia=[3, 1, 0]), "'inertia' is damaged"),

@@ -67,9 +67,9 @@ def test_a_damaged_chunk_of_ours_is_never_read_as_numbers(saved, damage):
     [
         ({"shape": [10**9, 10**9]}, "64 TiB"),
         ({"shape": [10**9, 2]}, "500,000,000 chunks"),
-        ({"shape": [10**8, 2]}, "c.3.0 is missing"),
+        ({"shape": [10**8, 2]}, "metadata is not what was saved"),
         ({"shape": "six"}, "metadata is damaged"),
-        ({"attributes": {"multigpu": {"format": 2}}}, "version 2.*upgrade multigpu"),
+        ({"attributes": {"multigpu": {"format": 3}}}, "version 3.*upgrade multigpu"),
         ({"attributes": {"multigpu": 1}}, "attributes are damaged"),
     ],
 )
