@@ -68,9 +68,9 @@ class Packing:
         return np.dtype(f"{'u' if word == 'true' else 'i'}{self._stored.itemsize}")
 
     def _factor(self, name: str) -> float | None:
-        if not (numbers := self._numbers(name)):
+        if name not in self._attributes:
             return None
-        if len(numbers) > 1 or not np.isfinite(factor := float(numbers[0])):
+        if len(numbers := self._numbers(name)) != 1 or not np.isfinite(factor := float(numbers[0])):
             raise self._refusal(name, "one finite number")
         return factor
 

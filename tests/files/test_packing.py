@@ -61,6 +61,7 @@ def test_the_workers_decode(cluster, tmp_path):
     [
         ("i2", [1], {"scale_factor": "0.5"}, "scale_factor must be a number, not '0.5'"),
         ("i2", [1], {"add_offset": [1, 2]}, "add_offset must be one finite number"),
+        ("i2", [1], {"add_offset": None}, "add_offset must be one finite number, not None"),
         ("i2", [1], {"missing_value": "none"}, "missing_value must be a number"),
         ("f8", [1], {"fill": "-9999"}, "_FillValue must be a number"),
         ("i2", [1], {"_Unsigned": "maybe"}, "_Unsigned must be 'true' or 'false'"),
