@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import dask.array as da
@@ -66,9 +67,9 @@ def test_a_damaged_chunk_of_ours_is_never_read_as_numbers(saved, damage):
     [
         ({"shape": [10**9, 10**9]}, "64 TiB"),
         ({"shape": [10**9, 2]}, "500,000,000 chunks"),
-        ({"shape": [10**8, 2]}, "c.3.0 is missing"),
+        ({"shape": [10**8, 2]}, "metadata is not what was saved"),
         ({"shape": "six"}, "metadata is damaged"),
-        ({"attributes": {"multigpu": {"format": 2}}}, "version 2.*upgrade multigpu"),
+        ({"attributes": {"multigpu": {"format": 3}}}, "version 3.*upgrade multigpu"),
         ({"attributes": {"multigpu": 1}}, "attributes are damaged"),
     ],
 )
@@ -76,6 +77,14 @@ def test_impossible_metadata_is_refused(saved, fields, message):
     edit(saved, **fields)
     with pytest.raises(mg.FormatError, match=message):
         mg.load(saved)
+
+
+def test_saving_works_inside_an_event_loop_as_in_a_notebook(tmp_path):
+    async def cell():
+        mg.save(tmp_path / "x.zarr", [1, 2])
+
+    asyncio.run(cell())
+    assert mg.to_numpy(mg.load(tmp_path / "x.zarr")).tolist() == [1, 2]
 
 
 def test_pickles_groups_and_other_folders_are_refused(tmp_path):
