@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -10,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from multigpu.backend.cpu.lapack import row_order
-from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, WHOLE, Array
+from multigpu.backend.exponents import shifts_for
+from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, WHOLE, Array, Band
 from multigpu.dense.blas.combination import add
 from multigpu.dense.blas.measures import diagonal_of, measure
 from multigpu.dense.context import Context
@@ -47,6 +49,11 @@ class SavedTriangles(NamedTuple):
 
 def parts_of(factor: Factor) -> Iterator[tuple[str, Array]]:
     """Yield the named parts one at a time, since each is a copy."""
+    if isinstance(factor, QR | lu.LU) and 0 < _norm_of(factor) < np.finfo(factor.dtype).tiny:
+        raise ValueError(
+            f"this matrix is so small that its saved factor would lose digits in {factor.dtype}; "
+            "scale the matrix, and factor it again"
+        )
     if isinstance(factor, QR):
         yield "Q", factor.Q
         yield "R", factor.R
@@ -59,7 +66,12 @@ def parts_of(factor: Factor) -> Iterator[tuple[str, Array]]:
         if isinstance(factor, lu.LU):
             yield "U", factor.U
             yield "perm", factor.perm
-        yield "norm", np.array(factor._summary.norm, np.float64)
+        yield "norm", np.array(_norm_of(factor), np.float64)
+
+
+def _norm_of(factor: Factor) -> float:
+    """Return that of the caller's matrix, or the largest float if it is beyond that."""
+    return min(factor._summary.norm * 2.0**-factor._summary.shift, sys.float_info.max)
 
 
 def _given(grid: Grid, factored: Indefinite) -> Output:
@@ -123,15 +135,20 @@ def _restored(parts: SavedTriangles, grid: Grid) -> Triangles:
         grid, distribution, zeroed=True, band=WHOLE if parts.upper else LOWER
     )
 
-    def term(read: Read, shape: tuple[int, int]) -> Term:
-        return Term(Chunked(Tiling.everywhere(shape), grid.dtype, lambda *region: read(region)))
+    def restore(read: Read, shape: tuple[int, int], band: Band, by: int) -> None:
+        tiles = Chunked(Tiling.everywhere(shape), grid.dtype, lambda *region: read(region))
+        add(Term(tiles, 2.0**by, band=band), a)
 
+    norm = min(parts.norm, sys.float_info.max)
+    shift = int(shifts_for(norm, grid.dtype))
     with grid.task("load", "restore", nbytes=a.nbytes):
-        add(term(parts.lower, (m, k))._replace(band=STRICTLY_LOWER if parts.upper else LOWER), a)
         if parts.upper:
-            add(term(parts.upper, (k, n))._replace(band=UPPER), a)
+            restore(parts.lower, (m, k), STRICTLY_LOWER, 0)
+            restore(parts.upper, (k, n), UPPER, shift)
+        else:
+            restore(parts.lower, (m, k), LOWER, shift // 2)
     measure(a, "the saved factor", WHOLE if parts.upper else LOWER)
-    summary = Summary(parts.norm, diagonal_of(a), parts.pivots)
+    summary = Summary(norm * 2.0**shift, diagonal_of(a), parts.pivots, shift)
     if parts.upper:
         return Triangles(a, summary, lu.SWEEPS, row_order(parts.pivots, m))
     return Triangles(a, summary, cholesky.SWEEPS)
