@@ -14,10 +14,11 @@ JOBS ?= $(if $(CUDA),0,2)
 demo: $(INSTALLED)
 	$(VENV)/bin/multigpu demo
 
-# The override lets the monitor's Cancel button through while a cell runs.
+# The override lets the monitor's Cancel button through while a cell runs. Containers run as root,
+# which Jupyter refuses unless told; it still listens on loopback only, and asks for its token.
 notebook: $(INSTALLED)
 	install -D -m 644 notebooks/overrides.json $(VENV)/share/jupyter/lab/settings/overrides.json
-	$(VENV)/bin/jupyter lab --ip=127.0.0.1 notebooks/1-tour.ipynb
+	$(VENV)/bin/jupyter lab --ip=127.0.0.1 --allow-root notebooks/1-tour.ipynb
 
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest --numprocesses=$(JOBS)

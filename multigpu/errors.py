@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from types import TracebackType
 from typing import TypeVar
 
 import numpy as np
@@ -9,9 +11,31 @@ from scipy.linalg import LinAlgWarning
 
 Value = TypeVar("Value")
 
+_LIBRARIES = {"multigpu", "dask", "distributed", "tornado", "IPython"}
+
 
 class MultiGPUError(Exception):
     """Base of this package's errors."""
+
+    def _render_traceback_(self) -> list[str]:
+        """Have IPython show only the caller's own frames, unless its mode is ``%xmode Verbose``."""
+        from IPython import get_ipython
+
+        formatter = get_ipython().InteractiveTB
+        if formatter.mode == "Verbose":
+            return formatter.structured_traceback(type(self), self, self.__traceback__)
+        own = _callers_frames(self.__traceback__)
+        # A copy has no cause, whose frames would be shown as well.
+        return formatter.structured_traceback(type(self), copy.copy(self), own, tb_offset=0)
+
+
+def _callers_frames(entry: TracebackType | None) -> TracebackType | None:
+    if entry is None:
+        return None
+    rest, frame = _callers_frames(entry.tb_next), entry.tb_frame
+    if frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        return rest
+    return TracebackType(rest, frame, entry.tb_lasti, entry.tb_lineno)
 
 
 class _PivotError(MultiGPUError, np.linalg.LinAlgError):
@@ -92,6 +116,10 @@ class FormatError(MultiGPUError, ValueError):
     """A file does not hold what its format requires."""
 
 
+class NotFiniteError(MultiGPUError, ValueError):
+    """An operand holds NaN or infinity. Callers know it as a `ValueError`."""
+
+
 class IllConditionedWarning(LinAlgWarning):
     """The matrix is singular to working precision, so the solution may have no correct digit."""
 
@@ -104,7 +132,7 @@ def out_of_range(batch_index: tuple[int, ...] = ()) -> np.linalg.LinAlgError:
 
 
 def not_finite(name: str, value: object, row: object, column: object) -> ValueError:
-    return ValueError(
+    return NotFiniteError(
         f"{name} holds {value} at row {row}, column {column}; replace NaN and infinity with numbers"
     )
 

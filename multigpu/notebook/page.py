@@ -22,7 +22,8 @@ def heading(watcher: Watcher, notice: str = "") -> Html:
     return tag("div", "mg-heading", *parts)
 
 
-def body(watcher: Watcher) -> Html:
+def body(watcher: Watcher, *, live: bool = True) -> Html:
+    """Unless it is `live`, the body leaves out the workers' readings."""
     operations = [*map(_operation, watcher.operations)] or [
         tag("div", "mg-faint", "Nothing has run yet.")
     ]
@@ -34,26 +35,27 @@ def body(watcher: Watcher) -> Html:
             _curve(watcher),
             _map(watcher),
         ),
-        roster(list(watcher.workers.values())),
+        roster(list(watcher.workers.values())) if live else "",
         tag("div", "mg-events", *(tag("div", "", event) for event in watcher.events)),
     )
 
 
 def _operation(progress: Progress) -> Html:
-    name, state, seconds, done, _, error = progress
-    status = f"{progress.share:.0%}" if state == "running" and progress.share is not None else state
-    left = progress.left
-    return joined(
-        tag("b", "", name),
-        bar(progress.share, f"mg-{state}"),
+    state, seconds, left = progress.state, progress.seconds, progress.left
+    share, status, time = progress.share, state, in_seconds(seconds)
+    if state == "running":
+        status = f"{min(share, 0.99):.0%}" if share else state
+        time = f"{in_seconds(round(left) or 1)} left" if left else f"{time} so far"
+    known = progress.flops and seconds and state != "unknown"
+    return tag(
+        "div",
+        "mg-operation",
+        tag("b", "", progress.name),
+        bar(1 if state == "done" else share or None, f"mg-{state}"),
         tag("span", f"mg-status mg-{state}", status),
-        tag(
-            "span",
-            "",
-            in_seconds(seconds) if left is None else f"{in_seconds(round(left) or 1)} left",
-        ),
-        tag("span", "", per_second(done / seconds, "FLOP") if done and seconds else ""),
-        tag("div", "mg-error", error[:_ERROR_LENGTH]) if error else "",
+        tag("span", "mg-time", "" if state == "unknown" else time),
+        tag("span", "", per_second(progress.flops / seconds, "FLOP") if known else ""),
+        tag("div", "mg-error", progress.error[:_ERROR_LENGTH]) if progress.error else "",
     )
 
 

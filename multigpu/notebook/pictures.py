@@ -91,6 +91,7 @@ def residual_curve(curve: Curve) -> Html:
     aim = down(level(curve.target))
     return Html(
         f'<svg class="mg-curve" width="{width}" height="{height}" role="img" '
+        f'viewBox="0 0 {width} {height}" '
         f'aria-label="residual by iteration">{labels}'
         f'<line x1="{_LABEL_PIXELS}" x2="{width}" y1="{aim}" y2="{aim}"/>'
         f'<polyline points="{line}"/></svg>'

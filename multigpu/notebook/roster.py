@@ -11,6 +11,7 @@ from multigpu.runtime.monitoring.formatting import device_of, in_bytes, per_seco
 
 _MOST_ROWS = 12
 _UNITS = {"flops": "FLOP", "received": "B"}
+_TITLES = {"flops": "Arithmetic", "received": "Received"}
 
 
 def roster(workers: list[Worker]) -> Html:
@@ -34,12 +35,12 @@ def _table(devices: list[list[Worker]], gpus: bool) -> Html:
     workers = [worker for sharing in devices for worker in sharing]
     tops = {total: max((r for w in workers for r in w.rates(total)), default=0) for total in _UNITS}
     busy, memory = ("GPU", "Memory") if gpus else ("CPU", "RAM")
-    titles = "Device", busy, "Worker", memory, "Spilled", "Arithmetic", "Received"
+    titles = "Device", busy, "Worker", memory, "Spilled", *_TITLES.values()
     rows = [tag("tr", "", *(tag("th", "", title) for title in titles))]
     for sharing in devices:
         first = sharing[0].now
         where = (tag("div", "mg-faint", x) for x in (first["host"], first["device_id"])[: 1 + gpus])
-        shared = [tag("td", "", first["device"], *where, rowspan=len(sharing))]
+        shared = [tag("td", "mg-device", first["device"], *where, rowspan=len(sharing))]
         if gpus:  # which is as busy for one of its workers as for another
             shared.append(_utilisation(min(sharing, key=lambda w: bool(w.trouble)), len(sharing)))
         for worker in sharing:
@@ -50,22 +51,30 @@ def _table(devices: list[list[Worker]], gpus: bool) -> Html:
 
 
 def _utilisation(worker: Worker, rows: int) -> Html:
-    history = [sample["utilisation"] for sample in worker.samples]
+    history = [] if worker.trouble else [sample["utilisation"] for sample in worker.samples]
     line = sparkline(history, max([1, *filter(None, history)]))
-    return tag("td", "mg-utilisation", line, _busy(worker), rowspan=rows)
+    title = "GPU" if worker.now["backend"] == "cuda" else "CPU"
+    return tag("td", "mg-utilisation", line, _busy(worker), rowspan=rows, title=title)
+
+
+def _cell(title: str, *parts: object) -> Html:
+    """A narrow panel has no row of titles, so each cell carries its own."""
+    return tag("td", "", *parts, title=title)
 
 
 def _cells(worker: Worker, tops: dict[str, float]) -> list[Html]:
     now, used = worker.now, [sample["used"] for sample in worker.samples]
+    name = tag("td", "mg-worker", _name(worker), tag("div", "mg-error", worker.trouble))
+    if worker.trouble:  # Its last readings may be long out of date.
+        return [name, tag("td", "", colspan=4)]
     limit = tag("span", "mg-faint", f" of {in_bytes(now['limit'])}")
     return [
-        tag("td", "", _name(worker), tag("div", "mg-error", worker.trouble)),
-        tag("td", "", sparkline(used, now["limit"]), in_bytes(now["used"]), limit),
-        tag("td", "", in_bytes(now["spilled"])),
+        name,
+        _cell("Memory", sparkline(used, now["limit"]), in_bytes(now["used"]), limit),
+        _cell("Spilled", in_bytes(now["spilled"])),
         *(
-            tag(
-                "td",
-                "",
+            _cell(
+                _TITLES[total],
                 sparkline(worker.rates(total), tops[total]),
                 per_second(worker.rate(total), unit),
             )
@@ -86,15 +95,15 @@ def _tiles(devices: list[list[Worker]], gpus: bool) -> Html:
 def _tile(worker: Worker, *, shared: bool) -> Html:
     now = worker.now
     busy = tag("span", "mg-busy", "shared" if shared else _busy(worker))
-    received = per_second(worker.rate("received"), "B")
+    title = tag("div", "", _name(worker), busy)
+    if worker.trouble:
+        return tag("div", "mg-tile", title, tag("div", "mg-error", worker.trouble))
     return tag(
         "div",
         "mg-tile",
-        tag("div", "", _name(worker), busy),
+        title,
         bar(now["used"] / max(now["limit"], 1)),
-        tag("div", "mg-error", worker.trouble)
-        if worker.trouble
-        else tag("div", "", per_second(worker.rate("flops"), "FLOP")),
-        tag("div", "mg-faint", received),
+        tag("div", "", per_second(worker.rate("flops"), "FLOP")),
+        tag("div", "mg-faint", per_second(worker.rate("received"), "B")),
         tag("div", "mg-spilled", f"{in_bytes(now['spilled'])} spilled") if now["spilled"] else "",
     )

@@ -6,6 +6,7 @@ import itertools
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +22,6 @@ _EVENTS, _ENDED = 4, 4
 _UNHAPPY = "failed", "cancelled"
 _BRIEF_SECONDS = 1
 """An operation that only moves data is listed if it takes longer."""
-_LAZY_SECONDS = 3
 
 Metrics = dict[str, dict[str, Any]]
 
@@ -33,62 +33,67 @@ class Worker:
     """Its own for as long as its name is, to choose its colour by."""
     samples: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=SAMPLES))
     trouble: str = ""
+    _counted: tuple[float, float] = (-math.inf, 0)
+    """The time and the flops of the last reading at which no task's flops were outstanding."""
+    _stretch: float = 0
+    """The seconds between that reading and the one of its kind before."""
 
     @property
     def now(self) -> dict[str, Any]:
         return self.samples[-1]
 
+    def observe(self, sample: dict[str, Any]) -> None:
+        """Add a reading, and give it a `pace` in flops per second.
+
+        A task's flops arrive when it ends, so they are spread back over the readings during it.
+        Until then the last pace is assumed, for at most twice as long as it was measured over.
+        """
+        (since, before), now, flops = self._counted, sample["time"], sample["flops"]
+        if sample["busy"] and (not self.samples or flops == self.now["flops"]):
+            recent = self.samples and now - since < 2 * self._stretch
+            self.samples.append({**sample, "pace": self.now["pace"] if recent else 0})
+            return
+        self.samples.append(sample)
+        for during in itertools.takewhile(lambda s: s["time"] > since, reversed(self.samples)):
+            during["pace"] = (flops - before) / (now - since)
+        self._counted, self._stretch = (now, flops), now - since
+
     def rates(self, total: str) -> list[float]:
         samples = list(self.samples)
-        pairs = ((samples[max(0, i - _SMOOTHING)], new) for i, new in enumerate(samples) if i)
-        return [(new[total] - old[total]) / (new["time"] - old["time"]) for old, new in pairs]
+        windows = (samples[max(0, i - _SMOOTHING) : i + 1] for i in range(1, len(samples)))
+        return [_increase(own, total) / (own[-1]["time"] - own[0]["time"]) for own in windows]
 
     def rate(self, total: str) -> float:
         return 0 if self.trouble else (self.rates(total) or [0])[-1]
 
 
+def _increase(samples: list[dict[str, Any]], total: str) -> float:
+    if total == "flops":
+        pairs = itertools.pairwise(samples)
+        return sum(new["pace"] * (new["time"] - old["time"]) for old, new in pairs)
+    return samples[-1][total] - samples[0][total]
+
+
 class Progress(NamedTuple):
+    id: str
     name: str
     state: str
     seconds: float
-    done: float
-    total: float
+    ago: float
+    """The seconds since it ended."""
+    share: float
+    """Of the work that is finished, or 0 if there is nothing to measure it by."""
+    flops: float
     error: str = ""
-
-    @property
-    def share(self) -> float | None:
-        """None if there is no arithmetic to measure it by."""
-        return 1 if self.state == "done" else self.done / self.total if self.total else None
+    advanced: float = 0
+    """Its `seconds` when it reached this share."""
 
     @property
     def left(self) -> float | None:
-        running = self.state == "running" and 0 < self.done < self.total
-        return self.seconds * (self.total / self.done - 1) if running else None
-
-
-@dataclass
-class _LazyJob:
-    """Nobody announces lazy work, so it is listed for as long as its flops keep rising."""
-
-    flops: float
-    earlier: float = 0
-    """Those from before the latest pause."""
-    started: float = 0
-    changed: float = -math.inf
-
-    def observe(self, flops: float, now: float) -> None:
-        if flops == self.flops:
-            return
-        if now - self.changed > _LAZY_SECONDS or flops < self.flops:
-            self.earlier, self.started = min(flops, self.flops), now - HEARTBEAT_SECONDS
-        self.flops, self.changed = flops, now
-
-    def progress(self, name: str, each: float) -> Progress:
-        done = self.flops - self.earlier
-        # A loop may compute the same thing many times.
-        total = each * math.ceil(done / each - 1e-9) if each else 0
-        state = "done" if total and math.isclose(done, total) else "running"
-        return Progress(name, state, self.changed - self.started, done, total)
+        if self.state != "running" or not self.share:
+            return None
+        left = self.advanced / self.share - self.seconds
+        return left if left > 0 else None
 
 
 class Watcher:
@@ -100,39 +105,64 @@ class Watcher:
         """The latest factorization's name, and how far it has come."""
         self.curve: tuple[str, Curve] | None = None
         """The latest solver's name and residuals."""
-        self._lazy: dict[str, _LazyJob] | None = None
         self._numbers = itertools.count()
-        self._done: dict[str, float] = {}
+        self._stand_ins: dict[str, str] = {}
+        """The state of each operation's lazy job. One row serves both, as for `to_numpy`."""
 
-    def update(self, metrics: Metrics, operations: list[Operation]) -> None:
+    @property
+    def is_running(self) -> bool:
+        return any(not row.ago for row in self.operations)
+
+    def update(
+        self, metrics: Metrics, operations: list[Operation], lazy: Sequence[dict[str, Any]] = ()
+    ) -> None:
         metrics = {address: own for address, own in metrics.items() if "time" in own}
         self._update_workers(metrics)
         jobs = [(name, job) for own in metrics.values() for name, job in own["jobs"].items()]
         curves = {name: Curve(*job["curve"]) for name, job in jobs if "curve" in job}
         if solver := next((o for o in reversed(operations) if o.id in curves), None):
             self.curve = solver.name, curves[solver.id]
-        worth = [
-            o for o in operations if o.flops or o.state in _UNHAPPY or o.seconds > _BRIEF_SECONDS
-        ]
-        ended = [o for o in worth if o.ended is not None][-_ENDED:]
-        shown = [*reversed(ended + [o for o in worth if o.ended is None])]
-        # Workers forget old jobs, and take theirs along when they die.
-        self._done = {o.id: max(flops_done(metrics, o.id), self._done.get(o.id, 0)) for o in shown}
-        self.operations = self._lazy_progress(metrics, jobs) + [
-            Progress(o.name, o.state, o.seconds, self._flops(o), o.flops, o.error) for o in shown
-        ]
+        self._update_rows(metrics, operations, lazy)
         drawings = {name: Drawing(*job["drawing"]) for name, job in jobs if "drawing" in job}
         if drawn := next((o for o in reversed(operations) if o.id in drawings), None):
             drawing = drawings[drawn.id]
             finished = drawing.panels if drawn.state == "done" else drawing.finished
             self.drawing = drawn.name, drawing._replace(finished=finished)
 
-    def _flops(self, operation: Operation) -> float:
-        return (
-            operation.flops
-            if operation.state == "done"
-            else min(self._done[operation.id], operation.flops or math.inf)
-        )
+    def lose_touch(self, operations: list[Operation]) -> None:
+        """Without news from the cluster, only the operations that have ended are known."""
+        ours = {operation.id for operation in operations}
+        rows = [row for row in self.operations if row.id not in ours]
+        rows += self._eager_rows({}, operations)
+        self._show([r._replace(state="unknown") if r.state == "running" else r for r in rows])
+
+    def _update_rows(
+        self, metrics: Metrics, operations: list[Operation], lazy: Sequence[dict[str, Any]]
+    ) -> None:
+        self._stand_ins = {job["operation"]: job["state"] for job in lazy}
+        rows = [Progress(**{k: v for k, v in job.items() if k != "operation"}) for job in lazy]
+        self._show(rows + self._eager_rows(metrics, operations))
+
+    def _eager_rows(self, metrics: Metrics, operations: list[Operation]) -> list[Progress]:
+        rows, now = [], time.monotonic()
+        shown = {row.id: row.flops for row in self.operations}
+        for o in operations:
+            brief = o.state not in _UNHAPPY and o.seconds <= _BRIEF_SECONDS
+            if not o.flops and (brief or self._stand_ins.get(o.id) in ("running", o.state)):
+                continue
+            # Workers forget old jobs, and take theirs along when they die.
+            done = max(flops_done(metrics, o.id), shown.get(o.id, 0))
+            done = o.flops if o.state == "done" else min(done, o.flops or math.inf)
+            share, ago = done / o.flops if o.flops else 0, now - (o.ended or now)
+            rows.append(Progress(o.id, o.name, o.state, o.seconds, ago, share, done, o.error))
+        return rows
+
+    def _show(self, rows: list[Progress]) -> None:
+        """List the running operations and then the latest that ended, each newest first."""
+        reached = {(row.id, row.share): row.advanced for row in self.operations}
+        rows = [r._replace(advanced=reached.get((r.id, r.share), r.seconds)) for r in rows]
+        rows.sort(key=lambda row: (row.ago, row.seconds))
+        self.operations = rows[: sum(not row.ago for row in rows) + _ENDED]
 
     def _update_workers(self, metrics: Metrics) -> None:
         first, present = not self.workers, {own["worker"] for own in metrics.values()}
@@ -151,22 +181,9 @@ class Watcher:
             worker = self.workers[name]
             worker.trouble = f"silent for {own['silent']:.0f} s" * (own["silent"] > _SILENT_SECONDS)
             if not worker.samples or own["time"] > worker.now["time"]:
-                worker.samples.append({key: own[key] for key in own if key != "jobs"})
+                worker.observe({key: own[key] for key in own if key != "jobs"})
         for name in [name for name, w in self.workers.items() if w.trouble == "lost"][:-_EVENTS]:
             del self.workers[name]
 
     def _note(self, event: str) -> None:
         self.events.append(f"{time.strftime('%H:%M:%S')} {event}")
-
-    def _lazy_progress(self, metrics: Metrics, jobs: list[tuple[str, Any]]) -> list[Progress]:
-        now, before, listed = time.monotonic(), self._lazy, []
-        self._lazy = {}
-        for name, job in {name: job for name, job in jobs if "lazy" in job}.items():
-            flops = flops_done(metrics, name)
-            # What is there at the first look happened before the monitor began.
-            seen = _LazyJob(flops) if before is None else before.get(name, _LazyJob(0))
-            seen.observe(flops, now)
-            self._lazy[name] = seen
-            if now - seen.changed <= _LAZY_SECONDS:
-                listed.append(seen.progress(job["lazy"], job["total"]))
-        return listed

@@ -9,20 +9,26 @@ import asyncio
 import concurrent.futures
 import logging
 import pickle
+import re
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from dask.layers import ArrayBlockwiseDep
+from dask.task_spec import DataNode, GraphNode, Task
 from distributed import Client, Scheduler, SchedulerPlugin, Worker
+from distributed.client import AllExit, FutureCancelledError
 from distributed.comm import connect
 from distributed.core import Status
 from distributed.deploy import Cluster
 from distributed.protocol import cuda, deserialize, register_serialization_family
 
+from multigpu.errors import CancelledError as OurCancelledError
 from multigpu.errors import WorkerLostError
 
 Result = TypeVar("Result")
@@ -40,6 +46,36 @@ UPLOAD = "multigpu-upload"
 def meta_of(array: Any) -> Any:
     """Return an empty array of the type of a Dask array's chunks."""
     return array._meta
+
+
+class PerChunk(ArrayBlockwiseDep):
+    """An argument of `map_blocks`, after the first, that gives each task ``make(its index)``.
+
+    Fusion keeps one of several such arguments if they are equal, `name` included.
+    """
+
+    def __init__(self, name: str, chunks: Any, make: Callable[[tuple[int, ...]], object]) -> None:
+        super().__init__(chunks)
+        self.name, self._make = name, make
+
+    def __getitem__(self, index: tuple[int, ...]) -> object:
+        return self._make(index)
+
+
+def arguments_of(node: object) -> Iterator[object]:
+    """Yield the arguments of a task, of the tasks that are fused in it, and of their partials."""
+    if isinstance(node, DataNode):
+        yield from arguments_of(node.value)
+    elif isinstance(node, Task):
+        for part in (node.func, *node.args):
+            yield from arguments_of(part)
+    elif type(node) is dict and isinstance(next(iter(node.values()), None), GraphNode):
+        for fused in node.values():
+            yield from arguments_of(fused)
+    elif isinstance(node, partial):
+        yield from node.args
+    else:
+        yield node
 
 
 def recipient_of(context: Mapping[str, Any] | None) -> str | None:
@@ -75,6 +111,36 @@ def is_running(client: Client) -> bool:
 def reports_lost_result(error: BaseException) -> bool:
     """Return whether this is Dask's error for a result that it has lost and cannot recompute."""
     return type(error) is RuntimeError and str(error) == "Worker holding Actor was lost"
+
+
+class CancelledError(OurCancelledError, FutureCancelledError):
+    """Ours, and also what `distributed.wait` requires of a cancelled result."""
+
+    def __str__(self) -> str:
+        return str(self.msg)
+
+
+def give_up(client: Client, keys: Iterable[object], message: str) -> None:
+    """Release those of these results that are pending, so that waiting for one raises our error.
+
+    Call it on the client's loop. `Client.cancel` would raise Dask's error, and its request fails on
+    the scheduler when a result has a dependent that no client holds.
+    """
+    for key in keys:
+        if (state := client.futures.get(key)) and state.status == "pending":
+            client._release_key(key)
+            state.exception = CancelledError(key, "Cancel", message)
+
+
+def quieten_interrupts(client: Client) -> None:
+    """Keep asyncio from logging the waits that an interrupted `compute` leaves behind."""
+
+    def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not isinstance(context.get("exception"), AllExit):
+            loop.default_exception_handler(context)
+
+    if loop_of(client).get_exception_handler() is None:
+        loop_of(client).set_exception_handler(handle)
 
 
 class KeepsNannies:
@@ -124,6 +190,10 @@ def is_wanted(worker: Worker, key: object) -> bool:
     """Return whether a running task should go on: it is not cancelled, nor its worker closing."""
     state = getattr(worker.state.tasks.get(key), "state", None)
     return state == "executing" and worker.status in (Status.running, Status.paused)
+
+
+def is_executing(worker: Worker) -> bool:
+    return bool(worker.state.executing_count)
 
 
 def set_metric(worker: Worker, name: str, metric: Callable[[Worker], object] | None) -> None:
@@ -347,6 +417,59 @@ def bytes_held(scheduler: Scheduler, keys: Iterable[object]) -> Counter[str]:
         for worker in task.who_has or ():
             held[str(worker.name)] += task.get_nbytes()
     return held
+
+
+def tasks_needed(scheduler: Scheduler, keys: Iterable[object]) -> dict[object, object]:
+    """Return by key the tasks that have yet to finish for these results to be made."""
+    needed, stack = {}, [scheduler.tasks[key] for key in keys]
+    while stack:
+        task = stack.pop()
+        if task.key not in needed and task.state not in ("memory", "erred"):
+            needed[task.key] = task.run_spec
+            stack += task.dependencies
+    return needed
+
+
+def is_given_up(scheduler: Scheduler, key: object) -> bool:
+    """Return whether a task is released for good, and not just on its way to another worker."""
+    task = scheduler.tasks[key]
+    return task.state in ("released", "forgotten") and not (task.who_wants or task.waiters)
+
+
+def error_text(scheduler: Scheduler, key: object) -> str:
+    """Return the type and the message of the error with which a task, or an input, has failed."""
+    task = scheduler.tasks[key]
+    culprit = task.exception_blame or task
+    with suppress(Exception):  # The error's class may be unknown to the scheduler.
+        kept = culprit.exception
+        error = pickle.loads(kept if type(kept) is bytes else deserialize(kept.header, kept.frames))
+        return f"{type(error).__name__}: {error}"
+    return str(culprit.exception_text)
+
+
+def span_annotation(name: str) -> dict[str, Any]:
+    """Return the annotation of one lasting span, where `distributed.span` would make a new one."""
+    return {"span": {"name": (name,), "ids": (name,)}}
+
+
+def trim_span(scheduler: Scheduler, name: str, slack: int) -> None:
+    """Keep such a span from holding more than `slack` task groups beyond the scheduler's own."""
+    spans, live = scheduler.extensions.get("spans"), scheduler.task_groups
+    if not (span := spans and spans.spans.get(name)):
+        return
+    if span.metadata:
+        del span.metadata["collections"][:-1]
+    if len(span.groups) > len(live) + slack:
+        # Dask cannot tell the end of a span that has no group.
+        span.groups = {g for g in span.groups if live.get(g.name) is g} or {span.groups.pop()}
+
+
+def shorten_losses(record: logging.LogRecord) -> bool:
+    """A filter for the scheduler's log, which would list every key that a worker took along."""
+    text = str(record.msg)
+    if found := re.match(r"Removing worker '(\S+)' caused the cluster to lose", text):
+        record.msg = f"worker {found[1]} died or was stopped, and the data that it held is lost"
+    return True
 
 
 def unrunnable_keys(scheduler: Scheduler) -> list[object]:

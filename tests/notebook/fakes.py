@@ -19,6 +19,7 @@ def metrics(count, seconds=0.0, *, per_gpu=1, per_host=8, jobs=None, **own):
             "limit": 100 * GIB,
             "spilled": 0,
             "flops": 40e12 * seconds,
+            "busy": False,
             "received": 10e9 * seconds,
             "jobs": jobs or {},
             **own,

@@ -3,6 +3,9 @@
 import re
 import time
 
+import numpy as np
+import pytest
+
 from multigpu.notebook import page
 from multigpu.notebook.pictures import colour
 from multigpu.notebook.watcher import SAMPLES, Watcher
@@ -11,10 +14,10 @@ from multigpu.runtime.monitoring.telemetry import Drawing
 from tests.notebook.fakes import metrics
 
 
-def watched(*heartbeats, operations=()):
+def watched(*heartbeats, operations=(), lazy=()):
     watcher = Watcher()
     for one in heartbeats:
-        watcher.update(one, list(operations))
+        watcher.update(one, list(operations), lazy)
     return watcher
 
 
@@ -81,15 +84,65 @@ def test_the_map_shows_a_grid_s_tiles():
     assert [opacity for _, opacity in tiles] == ["1", "1", "1", "0.6", "0.6", "0.3"]
 
 
-def test_lazy_work_shows_while_it_advances():
-    def at(seconds, flops):
-        job = {"flops": flops, "lazy": "expm", "total": 100}
-        return metrics(1, seconds, jobs={"expm 100": job})
+def job(**own):
+    usual = {"id": "1", "name": "expm", "operation": "", "state": "running", "error": ""}
+    return {**usual, "seconds": 10, "ago": 0, "share": 0.25, "flops": 1000, **own}
 
-    assert not watched(at(0, 100), at(1, 100)).operations
-    (progress,) = watched(at(0, 100), at(1, 140)).operations
-    assert (progress.name, progress.state, progress.share) == ("expm", "running", 0.4)
-    assert watched(at(0, 100), at(1, 140), at(2, 200)).operations[0].state == "done"
+
+def test_the_time_left_counts_down_between_long_tasks():
+    watcher = Watcher()
+    for reading, shown in [
+        (job(seconds=7, share=0, flops=0), "expm running 7 s so far"),
+        (job(), "expm 25% 30 s left 100 FLOP/s"),
+        (job(seconds=20), "expm 25% 20 s left 50 FLOP/s"),
+        (job(seconds=50), "expm 25% 50 s so far"),
+        (job(seconds=60, share=1), "expm 99% 60 s so far"),
+        (job(seconds=61, share=1, state="done", ago=1), "expm done 61 s"),
+    ]:
+        watcher.update(metrics(1), [], [reading])
+        assert text(page.body(watcher)).startswith(shown)
+
+
+def test_one_long_task_shows_its_time():
+    running = Operation("eigh", planned=1000, started=time.monotonic() - 200)
+    shown = text(page.body(watched(metrics(1), operations=[running])))
+    assert shown.startswith("eigh running 3 min 20 s so far")
+
+
+def test_lazy_work_stands_in_for_the_call_that_fetches_it():
+    fetch = Operation("to_numpy", started=time.monotonic() - 10)
+
+    def names(**own):
+        watcher = watched(metrics(1), operations=[fetch], lazy=[job(operation=fetch.id, **own)])
+        return [row.name for row in watcher.operations]
+
+    assert names() == ["expm"]
+    assert names(state="done", ago=1) == ["to_numpy", "expm"]
+
+
+@pytest.mark.parametrize("seconds", [0.5, 6, 45])
+@pytest.mark.parametrize("opened", [0, 8])
+def test_a_rate_is_never_more_than_the_true_one_however_long_the_tasks(seconds, opened):
+    """Tasks run at 100 FLOP/s from second 1 to second 181, and the monitor may open among them."""
+    watcher, rates = Watcher(), {}
+    for now in np.arange(opened, 184, 0.5):
+        flops = 100 * seconds * (np.clip(now - 1, 0, 180) // seconds)
+        watcher.update(metrics(1, now, flops=flops, busy=1 < now < 181), [])
+        rates[now] = watcher.workers["0"].rate("flops")
+    assert max(rates.values()) == pytest.approx(100)
+    assert [rates[now] for now in range(100, 181)] == pytest.approx([100] * 81)
+    assert rates[183] == 0
+
+
+def test_without_news_nothing_looks_live():
+    running = Operation("lu", planned=1000, started=time.monotonic() - 10)
+    beats = (metrics(2, t, jobs={running.id: {"flops": 125}}) for t in (0, 1))
+    watcher = watched(*beats, operations=[running], lazy=[job()])
+    watcher.lose_touch([running])
+    assert text(page.body(watcher, live=False)) == "expm unknown lu unknown"
+    for count in (2, 20):
+        shown = text(page.body(watched(metrics(count, 0), metrics(count, 1, silent=9))))
+        assert not re.search("GiB|%|/s", shown)
 
 
 def test_losses_silences_and_restarts_are_told():

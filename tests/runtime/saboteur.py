@@ -1,9 +1,14 @@
-"""Making one worker misbehave in the middle of a run."""
+"""Making one worker misbehave, or wait, in the middle of a run."""
 
 import os
 import time
 
+from distributed import get_worker
+
 from multigpu.runtime.comm.communicator import Communicator
+from multigpu.runtime.dask_compat import is_wanted
+from multigpu.runtime.monitoring.telemetry import Recorder
+from tests.support import eventually
 
 
 def _arm(act, calls):
@@ -34,3 +39,21 @@ def sabotage(cluster, flag, *, signal=None, error=None, seconds=0, calls=5):
             raise error
 
     cluster.client.run(_arm, act, calls, workers=[cluster.devices[1]["address"]])
+
+
+def _arm_hold(flag):
+    add = Recorder.add
+
+    def held(self, label, task, *args, **options):
+        add(self, label, task, *args, **options)
+        if task == "panel":
+            Recorder.add, worker = add, get_worker()
+            flag.touch()
+            eventually(lambda: not is_wanted(worker, worker.get_current_task()))
+
+    Recorder.add = held
+
+
+def hold(cluster, flag):
+    """Worker 0 makes `flag` after its next panel, and then waits until its run is called off."""
+    cluster.client.run(_arm_hold, flag, workers=[cluster.devices[0]["address"]])

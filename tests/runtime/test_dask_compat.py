@@ -1,12 +1,16 @@
 """Each private name that we use is exercised here, so that a release which moves one is noticed."""
 
 import asyncio
+import concurrent.futures
+import gc
 import inspect
 import logging
+import operator
 import threading
 import time
 import uuid
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import dask
@@ -14,7 +18,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zict
-from distributed import Event, LocalCluster, get_worker, protocol, scheduler, wait
+from distributed import Event, LocalCluster, get_worker, protocol, scheduler, span, wait
 from distributed.deploy import SpecCluster
 from distributed.protocol import deserialize, serialize
 from distributed.spill import SpillBuffer
@@ -22,8 +26,9 @@ from distributed.spill import SpillBuffer
 import multigpu as mg
 from multigpu.runtime import dask_compat as compat
 from multigpu.runtime.data import payload
+from multigpu.runtime.execution import supervisor
 from multigpu.runtime.execution.supervisor import ANNOTATION, FIXED, MOVABLE
-from tests.support import eventually, random
+from tests.support import eventually, random, solves, stored_keys
 
 ABSENT = "inproc://absent"
 
@@ -355,3 +360,69 @@ def test_messages_of_our_own_cluster_are_sent_promptly(team):
 
     assert set(on_scheduler(team, intervals)) == {team.client.scheduler_comm.interval} == {5e-4}
     assert "self.interval" in inspect.getsource(type(team.client.scheduler_comm)._background_send)
+
+
+def test_each_chunks_argument_is_found_in_a_fused_task():
+    each = compat.PerChunk(
+        "add", ((1, 1, 1),), lambda index: partial(operator.add, 10.5 * index[0])
+    )
+    x = da.map_blocks(lambda x, add: add(x), da.ones(3, chunks=1), each, meta=np.empty(0)) + 1
+    assert list(x.compute(scheduler="sync")) == [2, 12.5, 23]
+    tasks = x.__dask_optimize__(x.dask, x.__dask_keys__()).values()
+    found = [a for task in tasks for a in compat.arguments_of(task) if isinstance(a, float)]
+    assert sorted(found) == [0, 10.5, 21]
+
+
+def test_a_pending_result_is_given_up_with_our_error(team):
+    client, event = team.client, Event(uuid.uuid4().hex, team.client)
+    done = client.submit(abs, -1, pure=False)
+    wait(done)
+    pending = client.submit(lambda _: event.wait(20), done)
+
+    def executing():
+        return any(client.run(lambda dask_worker: compat.is_executing(dask_worker)).values())
+
+    assert eventually(executing)
+    assert on_scheduler(team, lambda s, key: [*compat.tasks_needed(s, [key])], pending.key) == [
+        pending.key
+    ]
+    assert not on_scheduler(team, compat.is_given_up, pending.key)
+
+    async def give_up():
+        compat.give_up(client, [done.key, pending.key], "ours")
+
+    client.sync(give_up)
+    with pytest.raises(mg.CancelledError, match=r"^ours$"):
+        client.gather(pending)
+    with pytest.raises(concurrent.futures.CancelledError, match="ours"):
+        wait(pending)
+    event.set()
+    assert done.result() == 1
+    assert eventually(lambda: not executing() and pending.key not in stored_keys(team))
+
+
+def test_the_scheduler_tells_an_inputs_error(team):
+    result = team.client.submit(abs, team.client.submit(int, "one"))
+    wait(result)
+    assert on_scheduler(team, compat.error_text, result.key).startswith("ValueError: invalid lit")
+
+
+def test_calls_leave_no_spans_and_few_task_groups(team, monkeypatch):
+    def kept(scheduler):
+        spans = scheduler.extensions["spans"].spans
+        ours = spans["multigpu"]
+        assert ours.stop >= ours.start
+        return len(spans), len(ours.groups), len(ours.metadata["collections"])
+
+    monkeypatch.setattr(supervisor, "_SPARE_GROUPS", 2)  # The scheduler is in this process.
+    gc.collect()
+    assert solves()
+    before = on_scheduler(team, kept)[0]
+    for seed in range(3):
+        assert solves(seed)
+    spans, groups, graphs = on_scheduler(team, kept)
+    assert (spans, graphs) == (before, 1) and groups < 20
+
+    with span("the caller's") as own:
+        assert solves()
+    assert on_scheduler(team, lambda s: len(s.extensions["spans"].spans[own].groups))

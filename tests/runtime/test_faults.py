@@ -1,10 +1,10 @@
 """Lost, frozen and full workers, and interrupts."""
 
-import _thread
 import gc
+import logging
 import os
+import re
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,7 +18,8 @@ import pytest
 import multigpu as mg
 from multigpu.dense.matrix.paging import Slab
 from multigpu.runtime.execution.retry import run_operation
-from tests.runtime.saboteur import sabotage
+from tests.runtime.interrupts import interrupted_when
+from tests.runtime.saboteur import hold, sabotage
 from tests.support import (
     backward_error,
     definite,
@@ -51,7 +52,8 @@ def test_an_operation_of_many_steps_starts_again_from_its_input(two, tmp_path):
     assert np.allclose(w, np.linalg.eigvalsh(mg.to_numpy(g + g.T)), rtol=0, atol=1e-12)
 
 
-def test_what_died_with_its_worker_raises(two):
+def test_what_died_with_its_worker_raises(two, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
     sent = mg.asarray(random((4, 500, 700)))
     f = mg.Cholesky(mg.asarray(definite(64)), block=8)
     l = f.L
@@ -59,8 +61,12 @@ def test_what_died_with_its_worker_raises(two):
     os.kill(two.client.run(os.getpid)[address], signal.SIGKILL)
     assert eventually(lambda: address not in two.client.nthreads())
     for use in (lambda: f.solve(np.ones(64)), l.compute, lambda: mg.to_numpy(sent)):
-        with pytest.raises(mg.WorkerLostError):
+        with pytest.raises(mg.WorkerLostError, match=f"^worker {address} .*died") as caught:
             use()
+        assert not re.search(r"\n|[0-9a-f]{32}", str(caught.value))  # It lists none of Dask's keys.
+    logged = [r.getMessage() for r in caplog.records if r.name == "distributed.scheduler"]
+    assert f"worker {address} died or was stopped, and the data that it held is lost" in logged
+    assert not any("asarray-" in line for line in logged)
     assert solves()
 
 
@@ -209,7 +215,7 @@ def test_steps_within_steps_are_tried_three_times_in_all(cluster):
     assert len(attempts) == 3
 
 
-def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster, leaves_nothing):
+def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster, leaves_nothing, tmp_path):
     start = time.time()
     a = mg.asarray(definite(1200))
 
@@ -217,11 +223,12 @@ def test_an_interrupt_cancels_the_work_and_frees_its_memory(cluster, leaves_noth
         tasks = cluster.snapshot()["tasks"]
         return sum(task["task"] == "panel" and task["started"] > start for task in tasks)
 
-    interrupter = threading.Thread(target=lambda: eventually(panels) and _thread.interrupt_main())
-    interrupter.start()
-    with pytest.raises(KeyboardInterrupt) as still_held:
+    hold(cluster, tmp_path / "held")
+    with (
+        pytest.raises(KeyboardInterrupt) as still_held,
+        interrupted_when((tmp_path / "held").exists),
+    ):
         mg.LU(a, block=4)
-    interrupter.join()
     for future in a.dask.values():
         future.release()
     leaves_nothing()

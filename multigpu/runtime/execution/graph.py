@@ -31,6 +31,7 @@ from multigpu.runtime.execution.supervisor import (
     MOVABLE,
     acquire_gang_lock,
     release_gang_lock,
+    submitting,
 )
 from multigpu.runtime.monitoring.activity import Operation, current
 from multigpu.runtime.monitoring.formatting import device_of
@@ -82,7 +83,8 @@ class GraphPlan:
             futures = [array.dask[key] for key in keys]
             if all(isinstance(future, Future) for future in futures):
                 return futures
-        graph = self._client.persist(array).dask
+        with submitting():
+            graph = self._client.persist(array).dask
         futures = [graph[key] for key in keys]
         self._inputs += futures
         return futures
@@ -92,7 +94,8 @@ class GraphPlan:
         wrapped = [
             x if is_dask_collection(x) else delayed(x, traverse=False) for x in lazy.values()
         ]
-        made = dict(zip(lazy, self._client.compute(wrapped), strict=True))
+        with submitting():
+            made = dict(zip(lazy, self._client.compute(wrapped), strict=True))
         self._inputs += made.values()
         return [made.get(i, x) for i, x in enumerate(values)]
 
@@ -197,7 +200,8 @@ class GraphPlan:
         annotations = {name: values.get for name, values in self._notes.items()}
         layer = MaterializedLayer(self._tasks, annotations=annotations)
         graph = HighLevelGraph({self._token: layer}, {self._token: set()})
-        futures = list(self._client.get(graph, [handle.key for handle in handles], sync=False))
+        with submitting():
+            futures = list(self._client.get(graph, [handle.key for handle in handles], sync=False))
         self._outputs += futures
         # A rank that never starts must not keep the others waiting.
         self._team.watchdog.wait(futures, eagerly=bool(self._lock_holder))

@@ -12,7 +12,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import to_host
 from multigpu.runtime.cluster.plugin import run_task
-from multigpu.runtime.dask_compat import meta_of
+from multigpu.runtime.dask_compat import PerChunk, meta_of
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.data.regions import spans
 from multigpu.runtime.execution.executor import Executor, executor_of
@@ -50,10 +50,10 @@ def map_batch(
     chunks = common_chunks(operands, shape, dtype, whole_axes)
     aligned = [chunked_like(executor, x, chunks) for x in operands]
     edges = [spans(sizes) for sizes in chunks]
-    label = Label.lazy(operation, math.prod(shape) * flops_per_entry)
-    task = partial(_run_chunk, label, function, options, edges, dtype, flops_per_entry)
-    meta = executor.meta(len(shape), dtype)
-    return da.map_blocks(task, *aligned, chunks=chunks, meta=meta, token=operation)
+    job_at = partial(_job_at, Label.lazy(operation), edges, flops_per_entry, dtype)
+    jobs = PerChunk(" ".join(x.name for x in aligned), chunks, job_at)
+    task, meta = partial(_run_chunk, function, options), executor.meta(len(shape), dtype)
+    return da.map_blocks(task, *aligned, jobs, chunks=chunks, meta=meta, token=operation)
 
 
 def common_chunks(
@@ -92,19 +92,32 @@ def chunked_like(executor: Executor, x: Array, chunks: Chunks) -> Array:
     return da.from_array(held.copy(), own, name=False, asarray=False)
 
 
-def _run_chunk(
+def _job_at(
     label: Label,
+    edges: list[list[slice]],
+    flops_per_entry: float,
+    dtype: DType,
+    index: tuple[int, ...],
+) -> Callable[..., Array]:
+    """Bind a chunk's work to its task, where the scheduler reads it for the monitor."""
+    region = [axis[i] for axis, i in zip(edges, index, strict=True)]
+    entries = math.prod(span.stop - span.start for span in region)
+    work = Work(flops=entries * flops_per_entry, bytes=entries * dtype.itemsize)
+    return partial(_run_job, label, work, tuple(span.start for span in region))
+
+
+def _run_chunk(function: Callable[..., Array], options: tuple[object, ...], *args: Any) -> Array:
+    *operands, job = args
+    return job(function, options, operands)
+
+
+def _run_job(
+    label: Label,
+    work: Work,
+    origin: tuple[int, ...],
     function: Callable[..., Array],
     options: tuple[object, ...],
-    edges: list[list[slice]],
-    dtype: DType,
-    flops_per_entry: float,
-    *operands: Array,
-    block_id: tuple[int, ...],
+    operands: Sequence[Array],
 ) -> Array:
-    region = [axis[i] for axis, i in zip(edges, block_id, strict=True)]
-    entries = math.prod(span.stop - span.start for span in region)
-    touched = entries * dtype.itemsize + sum(x.nbytes for x in operands)
-    work = Work(flops=entries * flops_per_entry, bytes=touched)
-    origin = tuple(span.start for span in region)
+    work = work._replace(bytes=work.bytes + sum(x.nbytes for x in operands))
     return run_task(label, work, function, origin, *options, *operands)

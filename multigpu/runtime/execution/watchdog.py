@@ -15,8 +15,9 @@ from distributed import Client, Future, KilledWorker
 
 from multigpu.errors import WorkerLostError
 from multigpu.runtime import dask_compat
-from multigpu.runtime.execution.supervisor import progress
+from multigpu.runtime.execution.supervisor import last_loss, lazy_results, progress
 from multigpu.runtime.monitoring.activity import check_cancelled
+from multigpu.runtime.monitoring.formatting import in_seconds
 
 _POLL_SECONDS = 1.0
 
@@ -31,6 +32,7 @@ class Watchdog:
         self, client: Client, patience: float, on_error: Callable[[BaseException], None]
     ) -> None:
         self._client, self.patience, self._on_error = client, patience, on_error
+        dask_compat.quieten_interrupts(client)
 
     def _begin(self, call: Callable[[], Awaitable[Any]]) -> concurrent.futures.Future[Any]:
         async def on_loop() -> Any:
@@ -54,7 +56,10 @@ class Watchdog:
             while not _wait_unless_cancelled(pending):
                 finished, busy, present = self._progress() or (seen, False, needs)
                 if gone := set(needs) - set(present):
-                    raise WorkerLostError(f"worker {min(gone)} has gone; run the operation again")
+                    raise WorkerLostError(
+                        f"worker {min(gone)} has gone: it died or was stopped; "
+                        "run the operation again"
+                    )
                 if busy or finished != seen:
                     seen, since = finished, time.monotonic()
                 elif time.monotonic() - since > self.patience:
@@ -63,8 +68,8 @@ class Watchdog:
                         "worker that is frozen or out of memory, or raise stall_timeout"
                     )
             return pending.result()
-        except (concurrent.futures.CancelledError, asyncio.CancelledError) as error:
-            raise _lost_data(error) from None
+        except (concurrent.futures.CancelledError, asyncio.CancelledError):
+            raise self._lost_data() from None
         except OSError as error:
             raise WorkerLostError(f"part of the cluster is out of reach: {error}") from error
         finally:
@@ -83,6 +88,19 @@ class Watchdog:
     def tell_scheduler(self, function: Callable[..., Any], *args: object) -> None:
         with suppress(WorkerLostError):
             self._begin(lambda: self._client.run_on_scheduler(function, *args))
+
+    def cancel_lazy_work(self) -> None:
+        """Have whatever waits for this client's lazy work raise `CancelledError`."""
+        client = self._client
+
+        async def cancel() -> None:
+            keys = await client.run_on_scheduler(lazy_results, client.id)
+            dask_compat.give_up(
+                client, keys, "this was cancelled; run the cell again to restart it"
+            )
+
+        with suppress(WorkerLostError):
+            self._begin(cancel)
 
     def _progress(self) -> tuple[int, bool, list[str]] | None:
         with suppress(OSError):  # `TimeoutError` is one of these.
@@ -110,13 +128,24 @@ class Watchdog:
             self.call(some_of_them)
             for future in futures:
                 if future.status == "cancelled" or (future.status == "lost" and not eagerly):
-                    raise _lost_data(future.key)
+                    raise self._lost_data()
                 if future.status == "error":
                     raise self._error_of(future)
 
     def _error_of(self, future: Future) -> BaseException:
         self._on_error(error := self.call(future.exception))
-        return _as_ours(error)
+        return self._lost_data() if dask_compat.reports_lost_result(error) else _as_ours(error)
+
+    def _lost_data(self) -> WorkerLostError:
+        check_cancelled()  # Cancel releases results too.
+        cause = ""
+        with suppress(WorkerLostError, OSError, KeyError):  # The supervisor may not be there yet.
+            if loss := self.ask_scheduler(last_loss):
+                cause = f"worker {loss[0]} died or was stopped {in_seconds(loss[1])} ago; "
+        return WorkerLostError(
+            f"{cause}data that this needs is no longer on the workers, and cannot be recomputed; "
+            "send it again with mg.asarray"
+        )
 
     def gather(self, futures: Sequence[Future]) -> list[Any]:
         self.wait(futures)
@@ -131,18 +160,12 @@ def _wait_unless_cancelled(pending: concurrent.futures.Future[Any]) -> bool:
     return False
 
 
-def _lost_data(detail: object) -> WorkerLostError:
-    return WorkerLostError(
-        "data that this needs is no longer on the workers, and cannot be recomputed; "
-        f"send it again with mg.asarray ({detail})"
-    )
-
-
 def _as_ours(error: BaseException) -> BaseException:
     if isinstance(error, KilledWorker):
-        return WorkerLostError(f"workers keep dying; see their logs, or use more memory ({error})")
-    if dask_compat.reports_lost_result(error):
-        return _lost_data("an earlier step failed")
+        return WorkerLostError(
+            f"workers keep dying, last of all {error.last_worker.address}; "
+            "see their logs, or use more memory"
+        )
     # Raising the future's own exception would tie the caller's arrays into a cycle with it.
     with suppress(Exception):
         return copy.copy(error).with_traceback(error.__traceback__)

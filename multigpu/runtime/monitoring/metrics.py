@@ -36,6 +36,8 @@ class Transfers:
 def metrics_of(
     worker: Worker, backend: Backend, recorder: Recorder, transfers: Transfers
 ) -> dict[str, Any]:
+    busy = dask_compat.is_executing(worker)
+    recorder.settle()  # A task that has ended must be counted before its worker is called idle.
     (used, free), (flops, jobs) = memory_of(worker, backend), recorder.progress()
     return {
         "time": time.time(),
@@ -44,6 +46,7 @@ def metrics_of(
         "limit": min(used + free, dask_compat.spill_limit(worker) or used + free),
         "spilled": dask_compat.spilled_bytes(worker),
         "flops": flops,
+        "busy": busy or not recorder.is_idle(),
         "received": transfers.bytes + recorder.received,
         "jobs": jobs,
         "reports": recorder.reports,

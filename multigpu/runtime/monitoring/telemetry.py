@@ -40,12 +40,11 @@ class Label(NamedTuple):
     job: str = ""
     """The caller's operation, to whose progress it adds."""
     plan: str = ""
-    total: float = 0
-    """The flops of a lazy job, which no caller announces."""
+    """Empty for a lazy task, which is part of no plan."""
 
     @classmethod
-    def lazy(cls, operation: str, total: float = 0) -> Label:
-        return cls(operation, f"{operation} {total}", total=total)
+    def lazy(cls, operation: str) -> Label:
+        return cls(operation)
 
 
 class Curve(NamedTuple):
@@ -127,7 +126,8 @@ class Recorder:
                 self._tasks.append(record)
                 for name in self._totals:
                     self._totals[name] += record.get(name, 1)
-                self._credit(label, record)
+                if label.job:
+                    self._job(label)["flops"] += record["flops"]
 
     def report(self, label: Label, flops: float, curve: Curve | None) -> None:
         """From a loop that is still running, which has done `flops` since it last reported."""
@@ -149,12 +149,6 @@ class Recorder:
         if len(self._jobs) > JOBS:
             del self._jobs[next(iter(self._jobs))]
         return job
-
-    def _credit(self, label: Label, record: dict[str, Any]) -> None:
-        job = self._job(label)
-        job["flops"] += record["flops"]
-        if not label.plan:
-            job["lazy"], job["total"] = label.operation, label.total
 
     def progress(self) -> tuple[float, dict[str, dict[str, Any]]]:
         """All flops so far, and the latest jobs' own."""
