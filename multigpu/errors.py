@@ -24,9 +24,9 @@ class MultiGPUError(Exception):
         formatter = get_ipython().InteractiveTB
         if formatter.mode == "Verbose":
             return formatter.structured_traceback(type(self), self, self.__traceback__)
-        own = _callers_frames(self.__traceback__)
-        # A copy has no cause, whose frames would be shown as well.
-        return formatter.structured_traceback(type(self), copy.copy(self), own, tb_offset=0)
+        own, alone = _callers_frames(self.__traceback__), copy.copy(self)
+        alone.__cause__ = None  # Its frames would be shown too.
+        return formatter.structured_traceback(type(self), alone, own, tb_offset=0)
 
 
 def _callers_frames(entry: TracebackType | None) -> TracebackType | None:

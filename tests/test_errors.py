@@ -50,7 +50,9 @@ def test_ipython_shows_only_the_callers_frames(team, shell, entry, message):
     with pytest.raises(mg.MultiGPUError) as caught:
         solve()
     shown = "\n".join(caught.value._render_traceback_())
-    assert [Path(name).name for name in re.findall(r"File (\S+\.py):", shown)] == ["test_errors.py"] * 2
+    assert [Path(name).name for name in re.findall(r"File (\S+\.py):", shown)] == [
+        "test_errors.py"
+    ] * 2
     assert message in shown.splitlines()[-1]
     shell.InteractiveTB.set_mode("Verbose")
     assert "watchdog.py" in "\n".join(caught.value._render_traceback_())

@@ -420,13 +420,16 @@ def bytes_held(scheduler: Scheduler, keys: Iterable[object]) -> Counter[str]:
 
 
 def tasks_needed(scheduler: Scheduler, keys: Iterable[object]) -> dict[object, object]:
-    """Return by key the tasks that have yet to finish for these results to be made."""
+    """Return by key the tasks that a new graph starts for these results, and those it waits for.
+
+    The inputs of a task that is already under way are left out, so the cost is the new graph's.
+    """
     needed, stack = {}, [scheduler.tasks[key] for key in keys]
     while stack:
         task = stack.pop()
         if task.key not in needed and task.state not in ("memory", "erred"):
             needed[task.key] = task.run_spec
-            stack += task.dependencies
+            stack += task.dependencies if task.state == "released" else ()
     return needed
 
 

@@ -112,6 +112,7 @@ def check_lazy_work(lab, gate):
 def check_narrow_windows(lab):
     expect(lab.run("curve")).to_contain_text("answer 42.0")
     expect(lab.panel.locator(".mg-curve")).to_be_visible()
+    lab.page.evaluate("window.jupyterapp.shell.collapseLeft()")
     for width in (800, 600, 420, 1400):
         lab.page.set_viewport_size({"width": width, "height": 2400})
         lab.page.wait_for_function(f"document.querySelector('#main').offsetWidth == {width}")

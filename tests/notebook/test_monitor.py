@@ -1,5 +1,6 @@
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import dask.array as da
@@ -8,6 +9,7 @@ import pytest
 from distributed import Client
 
 import multigpu as mg
+from multigpu.runtime.execution.retry import run_operation
 from tests.support import definite, eventually, random, solves, stored_keys
 
 
@@ -72,6 +74,31 @@ def test_cancel_from_another_thread_stops_the_work_and_frees_it(cluster, panel):
     assert solves()
 
 
+def test_busy_devices_show_their_utilisation_and_cancel_stops_their_kernels(cluster, panel):
+    """Other processes can only add to a GPU's utilisation, so an idle reading is not tested."""
+    gc.collect()
+    n = 8192 if cluster.backend == "cuda" else 400
+    a = mg.asarray(da.random.default_rng(0).standard_normal((n, n), chunks=(n, n // 8)))
+
+    def factor_for_ever():
+        while True:
+            mg.LU(a, block=n // 16).close()
+
+    def is_busy():
+        workers = list(panel._watcher.workers.values())
+        shares = [worker.now["utilisation"] for worker in workers if worker.rate("flops") > 0]
+        return any(share is None or share > 0.05 for share in shares)  # MIG gives None.
+
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(run_operation, cluster._workers, "factoring", 0, factor_for_ever)
+        was_busy = eventually(lambda: is_busy() and not panel._cancel.disabled, 60)
+        cluster._workers.activity.cancel()
+    assert was_busy and isinstance(work.exception(), mg.CancelledError)
+    assert eventually(lambda: not any(key[0].startswith("lu") for key in stored_keys(cluster)))
+    assert eventually(lambda: not any(w["busy"] for w in cluster._workers.metrics().values()))
+    assert solves()
+
+
 def test_it_stops_with_itself_or_with_its_cluster(backend):
     assert eventually(lambda: not monitor_threads())
     with mg.start(1, backend=backend) as cluster:
@@ -85,6 +112,7 @@ def test_it_stops_with_itself_or_with_its_cluster(backend):
             assert shows(borrowed, ">closed<")
         own = mg.monitor(cluster)
     assert shows(own, ">closed<")
+    assert eventually(lambda: "mg-workers" not in own._body.value)
     assert eventually(lambda: not monitor_threads())
 
 

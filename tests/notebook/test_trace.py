@@ -133,3 +133,18 @@ def test_only_clocks_that_surely_differ_are_shifted():
         answer("b", 75, (10, 12)),
     ]
     assert _clock_offsets(answers) == {here: 0, "a": 0, "b": 64}
+
+
+@pytest.mark.gpu
+def test_a_gpus_streams_get_a_lane_each(no_cluster):
+    import cupy
+
+    a = cupy.asarray(definite(1024))
+    with mg.trace() as t:
+        mg.Cholesky(a, block=64)
+    frame = t.to_frame()
+    assert {"panel", "update 1", "update 2"} <= set(frame.stream)
+    updates = frame[frame.stream.isin(["update 1", "update 2"])]
+    assert set(updates.task) == {"update"} and (updates.groupby("stream").seconds.sum() > 0).all()
+    labels = [label.get_text() for label in t.plot(Figure().subplots()).get_yticklabels()]
+    assert sorted(label.rpartition(": ")[2] for label in labels) == sorted(set(frame.stream))

@@ -386,6 +386,10 @@ def test_a_pending_result_is_given_up_with_our_error(team):
     assert on_scheduler(team, lambda s, key: [*compat.tasks_needed(s, [key])], pending.key) == [
         pending.key
     ]
+    later = client.submit(abs, pending)
+    assert eventually(lambda: on_scheduler(team, lambda s, key: key in s.tasks, later.key))
+    assert len(on_scheduler(team, lambda s, key: [*compat.tasks_needed(s, [key])], later.key)) == 1
+    later.release()
     assert not on_scheduler(team, compat.is_given_up, pending.key)
 
     async def give_up():

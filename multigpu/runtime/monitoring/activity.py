@@ -32,7 +32,7 @@ class Operation:
 
     @property
     def flops(self) -> float:
-        return max(self.planned, self.expected) if self.ended is None else self.planned
+        return self.planned if self.state == "done" else max(self.planned, self.expected)
 
     @property
     def seconds(self) -> float:
