@@ -17,7 +17,7 @@ import dask
 
 import multigpu as mg
 from benchmarks import cusolvermp
-from benchmarks.cusolvermp import NAMES, Case, Grid, Tuned
+from benchmarks.cusolvermp import Case, Grid, Tuned
 from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle, workers_on_one_gpu
 
 

@@ -120,15 +120,23 @@ class NotFiniteError(MultiGPUError, ValueError):
     """An operand holds NaN or infinity. Callers know it as a `ValueError`."""
 
 
+class OutOfRangeError(MultiGPUError, np.linalg.LinAlgError):
+    """A number does not fit its dtype. Callers know it as a `LinAlgError`."""
+
+
 class IllConditionedWarning(LinAlgWarning):
     """The matrix is singular to working precision, so the solution may have no correct digit."""
 
 
 def out_of_range(batch_index: tuple[int, ...] = ()) -> np.linalg.LinAlgError:
     which = f"matrix {batch_index}" if batch_index else "the matrix"
-    return np.linalg.LinAlgError(
+    return OutOfRangeError(
         f"a pivot of {which} overflows or underflows; scale the matrix, or use a wider dtype"
     )
+
+
+def overflow(what: str, dtype: object) -> np.linalg.LinAlgError:
+    return OutOfRangeError(f"{what} overflows {dtype}; scale the operands, or use a wider dtype")
 
 
 def not_finite(name: str, value: object, row: object, column: object) -> ValueError:

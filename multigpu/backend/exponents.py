@@ -92,9 +92,3 @@ def lifted_trsm(
         b *= lifts if transposed else 1
         trsm(lifted.swapaxes(-2, -1), b)
         b *= 1 if transposed else lifts
-
-
-def overflow(what: str, dtype: DType) -> np.linalg.LinAlgError:
-    return np.linalg.LinAlgError(
-        f"{what} overflows {dtype}; scale the operands, or use a wider dtype"
-    )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu.backend.entries import first_not_finite, scales_for
-from multigpu.backend.exponents import is_safe, overflow, shift_in_place, shifts_for
+from multigpu.backend.exponents import is_safe, shift_in_place, shifts_for
 from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType
 from multigpu.backend.select import to_host
-from multigpu.errors import SingularMatrixError, not_finite
+from multigpu.errors import SingularMatrixError, not_finite, overflow
 
 
 class Chunk(NamedTuple):

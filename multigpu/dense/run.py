@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from distributed import get_worker
 
-from multigpu.backend.exponents import overflow
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import CPU
 from multigpu.dense.blas.combination import combine
@@ -20,6 +19,7 @@ from multigpu.dense.matrix.distribution import Distribution
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.paging import Slab
 from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.errors import overflow
 from multigpu.runtime.comm.communicator import Communicator
 from multigpu.runtime.dask_compat import making_room
 from multigpu.runtime.data.payload import DevicePayload

@@ -26,6 +26,7 @@ from multigpu.runtime.execution.executor import executor_of
 from multigpu.runtime.execution.lazy import chunked_like
 from multigpu.runtime.execution.plan import grid
 from multigpu.runtime.execution.retry import run_operation
+from multigpu.runtime.execution.supervisor import submitting
 from multigpu.runtime.monitoring.telemetry import Label, Work, named
 
 Notes = dict[str, Any]
@@ -73,7 +74,8 @@ def write_blocks(x: Array, target: Target, watch: Watch = UNWATCHED) -> list[Not
 
     executor = executor_of(x)
     operands = [chunked_like(executor, operand, x.chunks) for operand in watch.operands]
-    task = partial(_write_chunk, target, watch.inspect, x.dtype, list(map(spans, x.chunks)))
+    edges = list(map(spans, x.chunks))
+    task = partial(_write_chunk, Label.lazy("save"), target, watch.inspect, x.dtype, edges)
     ones, name = tuple((1,) * count for count in x.numblocks), f"save-{uuid.uuid4().hex}"
     meta = np.empty((0,) * x.ndim)
     written = da.map_blocks(task, x, *operands, chunks=ones, meta=meta, name=name)
@@ -97,7 +99,8 @@ def _run(
     team: Workers, graph: object, keys: list[Any], progress: Callable[[int], None]
 ) -> dict[Any, Notes]:
     """The first error ends the job. A result is released at once, so it is never made again."""
-    pending: list[Future] = list(team.client.get(graph, keys, sync=False))
+    with submitting():
+        pending: list[Future] = list(team.client.get(graph, keys, sync=False))
     notes: dict[Any, Notes] = {}
 
     async def any_over() -> None:
@@ -120,6 +123,7 @@ def _run(
 
 
 def _write_chunk(
+    label: Label,
     target: Target,
     inspect: Callable[..., Notes],
     dtype: DType,
@@ -129,7 +133,7 @@ def _write_chunk(
 ) -> Notes:
     region = tuple(axis[i] for axis, i in zip(edges, block_id, strict=True))
     work = Work(bytes=math.prod(shape_of(region)) * dtype.itemsize)
-    return run_task(Label.lazy("save"), work, _write, target, inspect, dtype, region, *blocks)
+    return run_task(label, work, _write, target, inspect, dtype, region, *blocks)
 
 
 @named("write")

@@ -89,14 +89,16 @@ def lazily(file: OnDisk, chunks: Any) -> Array:
     meta = (
         ClusterExecutor(team).meta(ndim, file.dtype) if team else np.empty((0,) * ndim, file.dtype)
     )
-    task = partial(_read_chunk, file, [spans(sizes) for sizes in chunks])
+    task = partial(_read_chunk, Label.lazy("load"), file, [spans(sizes) for sizes in chunks])
     return da.map_blocks(task, chunks=chunks, meta=meta, name=f"load-{uuid.uuid4().hex}")
 
 
-def _read_chunk(file: OnDisk, edges: list[list[slice]], block_id: tuple[int, ...]) -> Array:
+def _read_chunk(
+    label: Label, file: OnDisk, edges: list[list[slice]], block_id: tuple[int, ...]
+) -> Array:
     region = tuple(axis[i] for axis, i in zip(edges, block_id, strict=True))
     work = Work(bytes=math.prod(shape_of(region)) * file.dtype.itemsize)
-    return run_task(Label.lazy("load"), work, _read, file, region)
+    return run_task(label, work, _read, file, region)
 
 
 @named("read")

@@ -130,3 +130,9 @@ def test_an_interrupt_ends_it_quietly(team, jobs, gate, caplog):
     assert eventually(lambda: not stored_keys(team))
     gc.collect()  # asyncio logs a task's error as it frees the task.
     assert not [r for r in caplog.records if r.name == "asyncio" and r.levelno >= logging.ERROR]
+
+
+def test_loading_and_saving_are_jobs_too(jobs, tmp_path):
+    np.save(tmp_path / "a.npy", random((4, 3, 3)))
+    mg.save(tmp_path / "e.zarr", mg.expm(mg.load(tmp_path / "a.npy", chunks=(2, 3, 3))))
+    assert [(job["name"], job["state"]) for job in jobs()] == [("expm, load, save", "done")]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from multigpu.backend.exponents import overflow
 from multigpu.backend.protocol import Array
 from multigpu.batched.chunk import Chunk
 from multigpu.batched.spreading import Each, over_stack
@@ -18,6 +17,7 @@ from multigpu.dense.cost import Cost
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.dense.run import Output
+from multigpu.errors import overflow
 from multigpu.runtime.data.arrays import finished, to_numpy
 from multigpu.runtime.data.operands import as_operand
 from multigpu.runtime.execution.placement import LOPSIDED

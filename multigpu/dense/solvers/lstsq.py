@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.entries import conjugate_in_place, scales_for
-from multigpu.backend.exponents import overflow, shifted
+from multigpu.backend.exponents import shifted
 from multigpu.backend.protocol import Array
 from multigpu.dense.blas.combination import combine, shift
 from multigpu.dense.blas.measures import (
@@ -26,6 +26,7 @@ from multigpu.dense.matrix.redistribution import Term, Tiled
 from multigpu.dense.run import Output
 from multigpu.dense.solvers.conditioning import rank_noise
 from multigpu.dense.spectral.svd import cost_of, decompose, square_of
+from multigpu.errors import overflow
 from multigpu.runtime.data.operands import as_operand
 from multigpu.runtime.execution.retry import one_operation
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from multigpu.backend.exponents import overflow, shift_in_place
+from multigpu.backend.exponents import shift_in_place
 from multigpu.backend.protocol import Array
 from multigpu.backend.sparse_protocol import Csr, Ratio
+from multigpu.errors import overflow
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse.krylov import looping

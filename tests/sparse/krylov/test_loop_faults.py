@@ -1,6 +1,5 @@
 """A loop that fails, dies, freezes, is interrupted or meets another never hangs the cluster."""
 
-import _thread
 import os
 import signal
 import threading
@@ -19,6 +18,7 @@ from multigpu.notebook.watcher import Watcher
 from multigpu.runtime.cluster.cluster import current_workers
 from multigpu.runtime.execution.graph import GraphPlan
 from multigpu.sparse.krylov.space import Space
+from tests.runtime.interrupts import interrupted_when
 from tests.sparse.matrices import poisson, residual
 from tests.support import eventually, random
 
@@ -100,17 +100,15 @@ def test_a_rank_that_cannot_start_does_not_hold_the_others_for_ever(team, monkey
 def test_a_solve_shows_its_curve_and_stops_at_an_interrupt(cluster):
     solve, team, seen = endless(), current_workers(), []
 
-    def watch():
-        eventually(lambda: (first := iteration(team)[0]) and seen.append(first) is None, 60)
-        eventually(lambda: iteration(team)[0] > seen[0])
-        seen.extend(iteration(team))
-        _thread.interrupt_main()
+    def has_advanced():
+        if not seen:
+            seen.extend(filter(None, iteration(team)[:1]))
+        elif (latest := iteration(team))[0] > seen[0]:
+            seen.extend(latest)
+        return len(seen) > 1
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_when(has_advanced, 60), pytest.raises(KeyboardInterrupt):
         solve()
-    watcher.join()
     assert 0 < seen[0] < seen[1]
     assert f"gmres, iteration {seen[1]:,}" in body(seen[2])
     assert eventually(lambda: is_idle(cluster))
