@@ -37,21 +37,31 @@ def _expm() -> dict:
     return row("expm, 100,000 of 8×8", ours, "scipy.linalg.expm", theirs)
 
 
-def _tridiagonal() -> dict:
-    dl, d, du, b = operands = systems((COUNT, 64))
-    bands = np.stack([np.roll(du, 1, 1), d, np.roll(dl, -1, 1)], axis=1)
+def _tridiagonal(count: int, n: int) -> dict:
+    """LAPACK gets the systems already joined, in copies that it may overwrite, made untimed."""
+    dl, d, du, b = operands = systems((count, n))
+    dl[:, 0] = du[:, -1] = 0
+    joined = dl.ravel()[1:], d.ravel(), du.ravel()[:-1], b.ravel()
+    copies = [np.empty_like(x) for x in joined]
 
-    def loop() -> np.ndarray:
-        return np.array([scipy.linalg.solve_banded((1, 1), *p) for p in zip(bands, b, strict=True)])
+    def restore() -> None:
+        for copy, x in zip(copies, joined, strict=True):
+            copy[...] = x
 
-    ours, theirs = (
-        measure(f, lambda x: backward_error(*operands, x), repeats=3)
-        for f in (lambda: mg.solve_tridiagonal(*operands), loop)
-    )
-    return row("tridiagonal, 100,000 of 64", ours, "a loop of solve_banded", theirs)
+    def gtsv() -> np.ndarray:
+        overwrite = {f"overwrite_{name}": True for name in ("dl", "d", "du", "b")}
+        return scipy.linalg.lapack.dgtsv(*copies, **overwrite)[3].reshape(count, n)
+
+    def error(x: np.ndarray) -> float:
+        return backward_error(*operands, x)
+
+    ours = measure(lambda: mg.solve_tridiagonal(*operands), error, repeats=7)
+    theirs = measure(gtsv, error, repeats=7, before=restore)
+    return row(f"tridiagonal, {count:,} of {n:,}", ours, "one gtsv call, in place", theirs)
 
 
 def in_process() -> Iterator[dict]:
     with threadpool_limits(1):
         yield _expm()
-        yield _tridiagonal()
+        yield _tridiagonal(COUNT, 64)
+        yield _tridiagonal(1, 1_000_000)

@@ -174,3 +174,30 @@ def test_a_small_inner_pivot_that_is_known_exactly_is_not_singular(here):
     dl, d, du, b = systems(2000, np.float32)
     dl[900], d[900], du[899], dl[901] = 0, 1e-5, 1, 1e-5
     assert backward_error(dl, d, du, b, solve(here, dl, d, du, b)) < 16 * eps(np.float32)
+
+
+@pytest.mark.parametrize("size", [1e-310, 1e-160, 1e160, 4e307])
+def test_complex_pivots_and_solutions_of_extreme_size(no_cluster, size):
+    """A tiny column makes a tiny pivot, however the rows are scaled. Its square is out of range."""
+    column = min(size, 1 / size) * (3 + 4j)
+    x = mg.solve_tridiagonal([0], [1, column], [column], [2 * column, column])
+    np.testing.assert_allclose(x, [column, 1], 1e-12)
+    x = mg.solve_tridiagonal([column], [2 * column, 1], [1], [3 * column, 2 * column])
+    np.testing.assert_allclose(x, [1, column], 1e-12)
+    x = mg.solve_tridiagonal(0, 1 + 1j, 0, [size * (4 + 4j)])
+    np.testing.assert_allclose(x, [4 * size], 1e-12)
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_a_batch_of_many_axes_is_cut_without_losing_a_systems_place(no_cluster, periodic):
+    dl, d, du, b = systems((3, 7, 90, 50))
+    for place in ((2, 0, 0), (1, 5, 33)):
+        dl[place][21] = d[place][20] = du[place][19] = 0
+    with pytest.raises(mg.SingularMatrixError) as caught:
+        mg.solve_tridiagonal(dl, d, du, b, periodic=periodic)
+    assert (caught.value.index, caught.value.batch_index) == (20, (1, 5, 33))
+    x = mg.solve_tridiagonal(dl, d, du, b, periodic=periodic, on_singular="nan")
+    good = ~np.isnan(x).any(axis=-1)
+    assert np.argwhere(~good).tolist() == [[1, 5, 33], [2, 0, 0]]
+    error = backward_error(*(v[good] for v in (dl, d, du, b, x)), periodic=periodic)
+    assert error < 16 * eps(float)

@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 
+from multigpu.backend.cpu.compiler import compiled
 from multigpu.backend.protocol import Array
 
 
-def _compiled(function: Callable[..., None], **options: object) -> Any:
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
-    except RuntimeError:  # there is no folder to cache it in
-        return numba.njit(function, nogil=True, error_model="numpy", **options)
-
-
-@_compiled
+@compiled
 def update(y: Array, scale: Any, factor: Any, x: Array) -> None:
     for i in range(len(y)):
         y[i] = scale * y[i] + factor * x[i]
 
 
-@partial(_compiled, fastmath={"reassoc"})
+@partial(compiled, fastmath={"reassoc"})
 def add_dot(x: Array, y: Array, total: Array) -> None:
     """In the precision of `total`."""
     value = total[0]
@@ -34,7 +26,7 @@ def add_dot(x: Array, y: Array, total: Array) -> None:
     total[0] = value
 
 
-@_compiled
+@compiled
 def substitute(indptr: Array, indices: Array, data: Array, x: Array, lower: bool) -> None:
     n, sides = x.shape
     for step in range(n):
@@ -47,7 +39,7 @@ def substitute(indptr: Array, indices: Array, data: Array, x: Array, lower: bool
             x[i, side] = value / data[pivot]
 
 
-@_compiled
+@compiled
 def ilu0(indptr: Array, indices: Array, data: Array, boost: float) -> None:
     n = len(indptr) - 1
     pivots, in_row = np.empty(n, np.int32), np.full(n, -1, np.int32)
@@ -68,7 +60,7 @@ def ilu0(indptr: Array, indices: Array, data: Array, boost: float) -> None:
             return
 
 
-@_compiled
+@compiled
 def label_rows(
     indptr: Array, indices: Array, labels: Array, first: int, lower: bool, colour: bool
 ) -> None:
