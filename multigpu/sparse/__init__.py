@@ -1,5 +1,7 @@
 """Sparse matrices across the workers. The names in `__all__` are public; the modules are not."""
 
+import typing as _typing
+
 from multigpu.sparse.krylov.exponential import expm_multiply
 from multigpu.sparse.krylov.solving import Solution, solve
 from multigpu.sparse.matrix.array import SparseArray
@@ -33,3 +35,27 @@ __all__ = [
 
 def __dir__() -> list[str]:
     return __all__
+
+
+_ELSEWHERE = {
+    **{name: f'solve(A, b, method="{name}").x' for name in ("cg", "gmres", "bicgstab")},
+    **dict.fromkeys(
+        ("spsolve", "bicg", "cgs", "minres", "lgmres", "qmr", "tfqmr"),
+        'solve(A, b, method=...).x, with "cg", "gmres" or "bicgstab"',
+    ),
+    **dict.fromkeys(("spsolve_triangular", "solve_triangular"), "TriangularSolver(T).solve(b)"),
+    **dict.fromkeys(("spilu", "ilu"), "ilu0(A)"),
+    "expm": "expm_multiply(A, b)",
+    "linalg": "solve, ilu0, TriangularSolver or expm_multiply",
+    **dict.fromkeys(
+        ["array", *(f"{f}_{k}" for f in ("coo", "csr", "csc", "bsr") for k in ("array", "matrix"))],
+        "asarray",
+    ),
+}
+"""What does the job of the names that SciPy's users will try."""
+
+if not _typing.TYPE_CHECKING:  # A type checker would accept any name.
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        advice = f"; use mg.sparse.{_ELSEWHERE[name]}" if name in _ELSEWHERE else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")

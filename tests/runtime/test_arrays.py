@@ -1,9 +1,13 @@
+import tracemalloc
+
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 from distributed import futures_of
 
 import multigpu as mg
+from tests.work import beyond_memory, lines_run
 from tests.support import definite, random
 
 
@@ -73,3 +77,46 @@ def test_batched_functions_are_lazy(cluster):
     assert done() == before
     mg.to_numpy(result)
     assert done() == before + 4
+
+
+@pytest.mark.parametrize("move", [mg.to_numpy, mg.asarray])
+def test_a_lazy_array_beyond_memory_is_refused_before_it_is_computed(lazy, move):
+    with pytest.raises(mg.OutOfMemoryError) as caught:
+        move(beyond_memory())
+    assert caught.value.needed > 10**13 > caught.value.free
+
+
+def test_a_lazy_array_comes_to_the_host_without_a_second_copy(no_cluster):
+    x = da.arange(2**21, chunks=2**15)
+    with dask.config.set(scheduler="sync"):
+        mg.to_numpy(x[:3])
+        tracemalloc.start()
+        result = mg.to_numpy(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert np.array_equal(result, np.arange(x.size))
+    assert peak < 1.3 * x.nbytes
+
+
+def test_a_scheduler_of_processes_does_not_lose_the_chunks(no_cluster):
+    with dask.config.set(scheduler="processes"):
+        assert mg.to_numpy(da.arange(6, chunks=2) * 7).tolist() == [0, 7, 14, 21, 28, 35]
+
+
+@pytest.mark.parametrize("chunks", ["auto", (3, 2, 2)])
+def test_work_is_linear_in_the_chunks(no_cluster, chunks):
+    def lines_for_each(count):
+        x = da.from_array(np.ones((2 * count, 2, 2)), (2, 2, 2))
+        return lines_run(lambda: mg.asarray(x, chunks=chunks)) / count
+
+    assert lines_for_each(300) < 1.1 * lines_for_each(30)
+
+
+def test_empty_chunks_are_passed_over(lazy):
+    x = da.from_array(np.arange(7), ((0, 3, 0, 0, 4, 0),))
+    assert mg.to_numpy(mg.asarray(x, chunks=((3, 0, 1, 3),))).tolist() == list(range(7))
+
+
+def test_rows_of_unequal_length_are_refused():
+    with pytest.raises(ValueError, match="a is not an array, since its parts differ"):
+        mg.solve([[1, 2], [3]], [1, 2])

@@ -29,6 +29,14 @@ def poisson(side, dimensions=2):
     return scipy.sparse.csr_array(a)
 
 
+def arrow(n, hubs=(0,)):
+    """Positive definite, and diagonal but for the rows and columns `hubs`, which are full."""
+    places = np.repeat(hubs, n), np.tile(np.arange(n), len(hubs))
+    rows = scipy.sparse.csr_array((np.cos(np.arange(len(hubs) * n)), places), shape=(n, n))
+    a = rows + rows.T
+    return (a + scipy.sparse.diags_array(2 * abs(a).sum(axis=1) + 1)).tocsr()
+
+
 def read(path):
     return scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False))
 

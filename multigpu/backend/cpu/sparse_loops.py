@@ -10,6 +10,10 @@ import numpy as np
 from multigpu.backend.cpu.compiler import compiled
 from multigpu.backend.protocol import Array
 
+_WALKED = 8
+"""ILU(0) searches a row of U that is over this many times as long as the row that it updates.
+Walking a dense row once for each short one would take quadratic time."""
+
 
 @compiled
 def update(y: Array, scale: Any, factor: Any, x: Array) -> None:
@@ -51,9 +55,16 @@ def ilu0(indptr: Array, indices: Array, data: Array, boost: float) -> None:
             k = indices[entry]
             # L[i, k] = A[i, k] / U[k, k], and A[i, j] -= L[i, k] U[k, j] where (i, j) is stored
             data[entry] /= data[pivots[k]]
-            for above in range(pivots[k] + 1, indptr[k + 1]):
-                if in_row[indices[above]] >= indptr[i]:
-                    data[in_row[indices[above]]] -= data[entry] * data[above]
+            first, end, stop = pivots[k] + 1, indptr[k + 1], indptr[i + 1]
+            if end - first <= _WALKED * (stop - entry):
+                for above in range(first, end):
+                    if in_row[indices[above]] >= indptr[i]:
+                        data[in_row[indices[above]]] -= data[entry] * data[above]
+            else:
+                for later in range(entry + 1, stop):
+                    above = first + np.searchsorted(indices[first:end], indices[later])
+                    if above < end and indices[above] == indices[later]:
+                        data[later] -= data[entry] * data[above]
         if abs(data[pivots[i]]) <= boost:
             data[pivots[i]] = boost
         if data[pivots[i]] == 0:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import uuid
 from collections import Counter
 from typing import Any
 
+import dask.base
+import dask.local
 import numpy as np
 
 from multigpu.backend.protocol import Array
-from multigpu.backend.select import backend_of, to_host
+from multigpu.backend.select import backend_of, is_cupy, to_host
 from multigpu.runtime.cluster.cluster import current_workers
 from multigpu.runtime.dask_compat import meta_of
 from multigpu.runtime.data.operands import as_operand, is_dask
@@ -20,7 +23,9 @@ from multigpu.runtime.data.regions import (
     holders_of,
     regions_of,
     shape_of,
+    spans,
 )
+from multigpu.runtime.data.room import check_host_room, check_room_to_compute
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.graph import GraphPlan
 from multigpu.runtime.execution.immediate import ProcessExecutor
@@ -43,7 +48,7 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
         factorizations use. Any other Dask array keeps its chunks, and any other array is split
         along its first axis, into at least one chunk for each worker.
     """
-    x = as_operand(x, "x")
+    x = as_operand(x, "x", instead="put it on the workers with mg.sparse.asarray")
     team = current_workers(x)
     executor = (
         ClusterExecutor(team)
@@ -53,14 +58,15 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
     dtype = x.dtype.newbyteorder("=")
 
     def build(plan: Plan) -> Array:
+        check_room_to_compute(plan, x)
         source = plan.source(x)
         target, owners = _target_chunks(x, chunks, plan)
-        moves, needs = [], Counter[str]()
+        moves, needs, same_chunks = [], Counter[str](), is_dask(x) and target == source.chunks
         for i, region in enumerate(regions_of(target)):
             shape = shape_of(region)
             holders = holders_of(source, region)
             worker = owners[i] if owners else plan.workers[i % len(plan.workers)]
-            unchanged = target == source.chunks and CLIENT not in holders and is_dask(x)
+            unchanged = same_chunks and CLIENT not in holders
             if unchanged and not owners and holders and holders[0] in plan.workers:
                 worker = holders[0]
             if not (unchanged and holders == [worker]):
@@ -109,14 +115,21 @@ def to_numpy(x: Any) -> Array:
     """Any array as a NumPy array on the host.
 
     A Dask array is computed, and converted on the workers, so the client needs no GPU.
+
+    Raises
+    ------
+    OutOfMemoryError
+        Before any work, if the host has no room for the result.
     """
-    x = as_operand(x, "x")
+    x = as_operand(x, "x", instead="bring it to the host as it is, with to_scipy()")
+    if is_dask(x) or is_cupy(x):
+        check_host_room(int(x.nbytes))
     if not is_dask(x):
         return to_host(x)
-    on_host = x.map_blocks(to_host, meta=np.empty((0,) * x.ndim, x.dtype))
     team = current_workers(x)
     if team is None:
-        return np.asarray(on_host.compute())
+        return _computed_here(x)
+    on_host = x.map_blocks(to_host, meta=np.empty((0,) * x.ndim, x.dtype))
 
     def build(plan: GraphPlan) -> Array:
         out, futures, regions = (
@@ -126,9 +139,26 @@ def to_numpy(x: Any) -> Array:
         )
         step = max(1, 2**28 // max(1, math.prod(x.chunksize) * x.dtype.itemsize))
         for start in range(0, len(futures), step):
-            blocks = plan.fetch(futures[start : start + step])
-            for region, block in zip(regions[start:], blocks, strict=False):
+            some = slice(start, start + step)
+            for region, block in zip(regions[some], plan.fetch(futures[some]), strict=True):
                 out[region] = block
         return out
 
     return ClusterExecutor(team).run_graph("to_numpy", build)
+
+
+def _computed_here(x: Array) -> Array:
+    """Copy each chunk into place as it is made. Dask's `compute` would hold them all twice."""
+    out, edges = np.empty(x.shape, x.dtype), [spans(sizes) for sizes in x.chunks]
+    done = np.zeros((1,) * x.ndim, bool)
+
+    def put(chunk: Array, block_id: tuple[int, ...]) -> Array:
+        out[*(along[i] for along, i in zip(edges, block_id, strict=True)), ...] = to_host(chunk)
+        return done
+
+    marks = x.map_blocks(put, name=f"to_numpy-{uuid.uuid4().hex}", chunks=done.shape, meta=done)
+    # Other processes would write to copies of `out`.
+    marks.compute(
+        scheduler="sync" if dask.base.get_scheduler() is dask.local.get_sync else "threads"
+    )
+    return out

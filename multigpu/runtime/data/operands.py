@@ -14,6 +14,10 @@ from multigpu.backend.select import backend_of, gpu_of, is_cupy
 from multigpu.runtime.dask_compat import meta_of
 
 _PYTHON_SCALARS = (bool, int, float, complex)
+_FOR_SPARSE = (
+    "keep it sparse with mg.sparse.solve, mg.sparse.TriangularSolver, mg.sparse.expm_multiply or "
+    "the operator @"
+)
 
 
 def is_dask(x: object) -> bool:
@@ -22,28 +26,49 @@ def is_dask(x: object) -> bool:
     return module is not None and isinstance(x, module.Array)
 
 
-def as_operand(x: Any, name: str) -> Array:
-    """Return `x` as a NumPy, CuPy or Dask array of numbers, with no copy if it is one already."""
+def as_operand(x: Any, name: str, *, instead: str = "") -> Array:
+    """Return `x` as a NumPy, CuPy or Dask array of numbers, with no copy if it is one already.
+
+    `instead` is the advice for a sparse `x`. The dense functions' matrix, `a`, has its own.
+    """
     if is_cupy(x):
         return x
     if is_dask(x):
         if any(math.isnan(size) for size in x.shape):
             raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
-        _refuse_sparse_or_masked(meta_of(x), name)
+        _refuse_sparse_or_masked(x, meta_of(x), name, instead)
     elif gpu_of(x) is not None:
         x = backend_of(x).asarray(x)
     else:
-        _refuse_sparse_or_masked(x, name)
-        x = np.asarray(x)
+        _refuse_sparse_or_masked(x, x, name, instead)
+        x = _as_numpy(x, name)
     if x.dtype.kind not in "biufc":
         raise TypeError(f"{name} must hold numbers, not {x.dtype}")
     return x
 
 
-def _refuse_sparse_or_masked(x: object, name: str) -> None:
-    if hasattr(x, "toarray") or hasattr(x, "todense"):
-        raise TypeError(f"{name} is sparse; pass its dense form, {name}.toarray()")
-    if isinstance(x, np.ma.MaskedArray) and (np.ma.is_masked(x) or not x.size):
+def _as_numpy(x: Any, name: str) -> Array:
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        if not isinstance(x, list | tuple):
+            raise
+        raise ValueError(
+            f"{name} is not an array, since its parts differ in shape; make its rows equally long, "
+            "or give triplets (data, (row, col)) to mg.sparse.asarray"
+        ) from error
+
+
+def _refuse_sparse_or_masked(x: object, like: object, name: str, instead: str) -> None:
+    """`like` is `x` itself, or an empty array of its chunks' type."""
+    if method := next((m for m in ("toarray", "todense") if hasattr(like, m)), None):
+        dense = f"{method}()" if x is like else f"map_blocks(lambda chunk: chunk.{method}())"
+        advice = instead or (_FOR_SPARSE if name == "a" else "")
+        whose = f"{name}.{dense}" if name.isidentifier() else f"from {dense}"
+        raise TypeError(
+            f"{name} is sparse; {advice and f'{advice}, or '}pass its dense form, {whose}"
+        )
+    if isinstance(like, np.ma.MaskedArray) and (np.ma.is_masked(like) or not like.size):
         raise TypeError(f"{name} has masked entries; give them values with {name}.filled()")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -49,9 +50,17 @@ def shape_of(region: Region) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in region)
 
 
-def _overlaps(sizes: Sequence[int], wanted: slice) -> Iterator[tuple[int, slice, slice]]:
+def _edges(source: Source) -> list[list[int]]:
+    """Where the chunks start and end along each axis. They are worked out once for each source."""
+    if "edges" not in (known := vars(source)):
+        known["edges"] = [list(accumulate(sizes, initial=0)) for sizes in source.chunks]
+    return known["edges"]
+
+
+def _overlaps(edges: Sequence[int], wanted: slice) -> Iterator[tuple[int, slice, slice]]:
     """Along one axis: each chunk that meets `wanted`, and where, in the chunk and in `wanted`."""
-    for index, chunk in enumerate(spans(sizes)):
+    for index in range(bisect_right(edges, wanted.start) - 1, bisect_left(edges, wanted.stop)):
+        chunk = slice(edges[index], edges[index + 1])
         start, stop = max(chunk.start, wanted.start), min(chunk.stop, wanted.stop)
         if start < stop:
             within_chunk = slice(start - chunk.start, stop - chunk.start)
@@ -60,7 +69,7 @@ def _overlaps(sizes: Sequence[int], wanted: slice) -> Iterator[tuple[int, slice,
 
 def _by_holder(source: Source, region: Region) -> dict[str, list[tuple[Handle, Region, Region]]]:
     found = defaultdict(list)
-    for overlap in product(*map(_overlaps, source.chunks, region)):
+    for overlap in product(*map(_overlaps, _edges(source), region)):
         place, within_chunk, within_region = zip(*overlap, strict=True) if overlap else [()] * 3
         chunk, holder = source.blocks[place]
         found[holder].append((chunk, within_chunk, within_region))

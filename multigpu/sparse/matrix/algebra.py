@@ -12,6 +12,7 @@ from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.data.room import check_host_room
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.monitoring.telemetry import named
@@ -97,6 +98,10 @@ def _multiply(backend: Backend, block: Block, parts: list[Box], dtype: DType) ->
 def _slabs(backend: Backend, a: Csr, b: Csr) -> Iterator[Csr]:
     xp = backend.xp
     before = csr.offsets(xp, xp.diff(b.indptr)[a.indices], np.int64)[a.indptr]
+    # Unless entries cancel, a row of the product is as long as the mean of those that it adds up.
+    csr.check_size(least := int((xp.diff(before) // xp.maximum(xp.diff(a.indptr), 1)).sum()))
+    if backend.name == "cpu":
+        check_host_room(2 * least * (a.dtype.itemsize + 4))
     limits = xp.arange(
         _PRODUCTS_AT_ONCE, max(int(before[-1]), _PRODUCTS_AT_ONCE), _PRODUCTS_AT_ONCE
     )

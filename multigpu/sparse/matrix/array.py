@@ -216,7 +216,7 @@ def operand(m: Any, name: str) -> Any:
     if not is_sparse(m):
         raise TypeError(
             f"{name} must be a sparse matrix of multigpu, SciPy or CuPy, not {type(m).__name__}; "
-            "convert it with mg.sparse.asarray"
+            "convert it with mg.sparse.asarray, or for a dense matrix use mg.solve and the like"
         )
     check_shape(m.shape, name)
     return m._distributed if isinstance(m, SparseArray) else m

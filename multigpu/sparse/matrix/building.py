@@ -8,19 +8,20 @@ from typing import Any
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import backend_of
 from multigpu.runtime.cluster.cluster import current_workers
+from multigpu.runtime.dask_compat import meta_of
 from multigpu.runtime.data.operands import as_operand, is_dask
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.immediate import ProcessExecutor
 from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.monitoring.telemetry import named
-from multigpu.sparse.matrix import csr, inputs
+from multigpu.sparse.matrix import csr, inputs, triplets
 from multigpu.sparse.matrix.array import SparseArray, is_sparse, wrap
 from multigpu.sparse.matrix.block import Box, whole_rows
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
 from multigpu.sparse.matrix.distributing import from_matrix, from_pieces
 from multigpu.sparse.matrix.placing import collected, is_at
-from multigpu.sparse.matrix.shapes import check_blocksize, check_shape
+from multigpu.sparse.matrix.shapes import check_blocksize, check_shape, given_shape
 
 
 def _executor(*matrices: Any) -> Executor:
@@ -31,7 +32,9 @@ def _executor(*matrices: Any) -> Executor:
     return ProcessExecutor(backend_of(*arrays), as_dask=True)
 
 
-def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> SparseArray:
+def asarray(
+    m: Any, *, shape: tuple[int, int] | None = None, blocksize: int | tuple[int, int] | None = None
+) -> SparseArray:
     """Put a matrix on the workers, as row blocks with about as many entries each.
 
     With no cluster it stays in this process, on the device that `m` is on.
@@ -39,8 +42,11 @@ def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> Sparse
     Parameters
     ----------
     m
-        A sparse matrix in any of SciPy's or CuPy's formats, or a dense array. Duplicates are
-        added up and stored zeros are kept. A vector becomes one column, and integers float64.
+        A sparse matrix in any of SciPy's or CuPy's formats, triplets ``(data, (row, col))``, or a
+        dense array. Duplicates are added up and stored zeros are kept. A vector becomes one
+        column, and integers float64.
+    shape
+        The shape of a matrix of triplets, which by default ends at their largest indices.
     blocksize
         Store it as BSR, in blocks of this shape. By default BSR stays as it is, and all else
         becomes CSR; 1 asks for CSR.
@@ -51,16 +57,25 @@ def asarray(m: Any, *, blocksize: int | tuple[int, int] | None = None) -> Sparse
     >>> a = mg.sparse.asarray([[2, 0], [1, 3]])
     >>> a.nnz, mg.to_numpy(a @ [1, 1])
     (3, array([2., 4.]))
+    >>> mg.sparse.asarray(([5, 7], ([0, 1], [1, 0])), shape=(2, 3)).to_scipy().toarray()
+    array([[0., 5., 0.],
+           [7., 0., 0.]])
     """
     size = check_blocksize(getattr(m, "blocksize", None) if blocksize is None else blocksize)
+    shape, like = given_shape(shape), None
+    if triplets.are_triplets(m):
+        m, like = triplets.as_matrix(m[0], m[1], shape), meta_of(m[0]) if is_dask(m[0]) else m[0]
+    elif isinstance(m, tuple):
+        triplets.check_other_tuple(m, shape)
+    m = m if is_sparse(m) or is_dask(m) else as_operand(m, "m")
+    if shape not in (None, check_shape(m.shape, "m")):
+        raise ValueError(f"m has the shape {m.shape}, not {shape}; shape= is only for triplets")
     if isinstance(m, SparseArray):
         return wrap(_redistributed(m._distributed, size))
     if is_dask(m):
-        check_shape(m.shape, "m")
         rows = m if m.ndim == 1 else m.rechunk({1: -1})
         return from_row_blocks(rows.to_delayed().ravel(), blocksize=size)
-    m = m if is_sparse(m) else as_operand(m, "m")
-    executor = _executor(m)
+    executor = _executor(m if like is None else like)
     return wrap(
         executor.run("asarray", lambda p: from_matrix(p, executor, inputs.compressed(m, "m"), size))
     )
@@ -89,7 +104,7 @@ def from_row_blocks(
     ----------
     blocks
         Delayed objects or futures, from top to bottom, that each give some rows, over all the
-        columns, in any form that `asarray` takes. Their heights and dtypes may differ.
+        columns, as a sparse or dense matrix. Their heights and dtypes may differ.
     blocksize
         Store it as BSR, in blocks of this shape.
     """

@@ -12,6 +12,7 @@ import scipy.sparse
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.data.operands import as_operand, common_dtype
+from multigpu.runtime.data.room import check_host_room
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.shapes import check_shape
 
@@ -43,6 +44,8 @@ def compressed(m: Any, name: str) -> Csr:
         raise TypeError(f"{name} must hold numbers, not {m.dtype}")
     dtype = common_dtype(m)
     _check_indices(m, name)
+    if library is scipy.sparse:  # Even an empty row has an offset, and takes part in the census.
+        check_host_room(24 * shape[0])
     if m.dtype.kind in "iu" and m.format in ("coo", "csr", "csc", "bsr"):
         m = copy.copy(m)
         m.data = m.data.astype(dtype)  # Integer sums of duplicates could wrap round.

@@ -10,6 +10,7 @@ import numpy as np
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU
 from multigpu.backend.sparse_protocol import Csr
+from multigpu.runtime.data.room import check_host_room
 from multigpu.runtime.execution.executor import Executor, executor_of
 from multigpu.runtime.execution.immediate import ProcessExecutor
 from multigpu.runtime.execution.plan import Plan
@@ -73,6 +74,9 @@ def one_block_each(plan: Plan, a: DistributedCsr) -> DistributedCsr:
 
 def collected(a: DistributedCsr) -> Csr:
     """Copy the whole matrix into new arrays on the host."""
+    # The blocks of other processes are first fetched whole.
+    copies = 1 if a.executor.backend is CPU else 2
+    check_host_room(copies * a.nnz * (a.dtype.itemsize + 4))
 
     def build(plan: Plan) -> Csr:
         parts = [box.value for box in plan.fetch(plan.finish(a.each(plan, _rows_on_host)))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 from multigpu.backend.protocol import Array
@@ -14,6 +15,15 @@ def check_shape(shape: tuple[int, ...], name: str) -> tuple[int, int]:
     if len(shape) not in (1, 2):
         raise ValueError(f"{name} must be a matrix or a vector, not of shape {shape}")
     return int(shape[0]), int(shape[1]) if shape[1:] else 1
+
+
+def given_shape(shape: Any) -> tuple[int, int] | None:
+    if shape is None:
+        return None
+    sizes = tuple(shape) if isinstance(shape, tuple | list) else ()
+    if len(sizes) != 2 or not all(isinstance(n, Integral) and 0 <= int(n) < 2**63 for n in sizes):
+        raise ValueError(f"shape must be two integers that are not negative, not {shape!r}")
+    return int(sizes[0]), int(sizes[1])
 
 
 def check_blocksize(blocksize: Any) -> csr.Blocksize | None:

@@ -3,8 +3,10 @@ import pytest
 import scipy.sparse
 
 import multigpu as mg
-from tests.sparse.matrices import block_diagonal, dominant, given, is_close, read, residual
+from multigpu.backend.cpu import sparse_loops
+from tests.sparse.matrices import arrow, block_diagonal, dominant, given, is_close, read, residual
 from tests.support import eps, random, wide
+from tests.work import lines_run
 
 
 def explicit(preconditioner):
@@ -39,6 +41,26 @@ def test_each_workers_block_is_factored_without_fill(place, dtype, kind, blocksi
     found, expected = explicit(getattr(mg.sparse, kind)(a)), plain_ilu0(own.toarray(), pattern)
     assert abs(found - expected).max() < 36 * eps(dtype) * abs(expected).max()
     assert abs(expected - own.toarray()).max() > 1e-3  # so fill was dropped
+
+
+@pytest.mark.parametrize("kind", ["ilu0", "ic0"])
+def test_dense_rows_among_short_ones(here, kind):
+    m = arrow(150, (0, 1, 70, 149)) + dominant(150, hermitian=True)
+    found = explicit(getattr(mg.sparse, kind)(given(here, m)))
+    expected = plain_ilu0(m.toarray(), stored(m))
+    assert abs(found - expected).max() < 150 * eps(float) * abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", ["ilu0", "ic0"])
+@pytest.mark.parametrize("where", [0, 0.5, 1])
+def test_work_on_an_arrow_is_linear(no_cluster, monkeypatch, kind, where):
+    monkeypatch.setattr(sparse_loops, "ilu0", sparse_loops.ilu0.py_func)
+
+    def lines_for_each_row(n):
+        m = arrow(n, [int(where * (n - 1))])
+        return lines_run(lambda: getattr(mg.sparse, kind)(m)) / n
+
+    assert lines_for_each_row(1000) < 1.1 * lines_for_each_row(100)
 
 
 def test_jacobi(place):
