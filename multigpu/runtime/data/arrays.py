@@ -121,7 +121,7 @@ def to_numpy(x: Any) -> Array:
     OutOfMemoryError
         Before any work, if the host has no room for the result.
     """
-    x = as_operand(x, "x", instead="bring it to the host as it is, with to_scipy()")
+    x = as_operand(x, "x")
     if is_dask(x) or is_cupy(x):
         check_host_room(int(x.nbytes))
     if not is_dask(x):

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import dask
+from distributed import Future
+
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import backend_of
 from multigpu.runtime.cluster.cluster import current_workers
@@ -73,8 +76,7 @@ def asarray(
     if isinstance(m, SparseArray):
         return wrap(_redistributed(m._distributed, size))
     if is_dask(m):
-        rows = m if m.ndim == 1 else m.rechunk({1: -1})
-        return from_row_blocks(rows.to_delayed().ravel(), blocksize=size)
+        return _from_rows_of_blocks(m.to_delayed().reshape(m.numblocks[0], -1).tolist(), size)
     executor = _executor(m if like is None else like)
     return wrap(
         executor.run("asarray", lambda p: from_matrix(p, executor, inputs.compressed(m, "m"), size))
@@ -108,9 +110,6 @@ def from_row_blocks(
     blocksize
         Store it as BSR, in blocks of this shape.
     """
-    import dask
-    from distributed import Future
-
     size = check_blocksize(blocksize)
     if is_sparse(blocks) or not isinstance(blocks, Iterable) or dask.is_dask_collection(blocks):
         raise TypeError("blocks must be a list of delayed objects or futures; or use asarray")
@@ -118,11 +117,23 @@ def from_row_blocks(
         raise ValueError("blocks is empty; give at least one")
     if any(isinstance(block, SparseArray) for block in given):
         raise TypeError("a block cannot be a multigpu array; pass its to_scipy()")
+    if not current_workers() and any(isinstance(block, Future) for block in given):
+        raise ValueError("these futures' cluster has closed; start one, and submit them again")
+    return _from_rows_of_blocks([[block] for block in given], size)
+
+
+def _from_rows_of_blocks(rows: list[list[Any]], size: csr.Blocksize | None) -> SparseArray:
+    """Lazy blocks are compressed as they are made, so that dense ones are never all held."""
+    compress, join = dask.delayed(_compressed), dask.delayed(_abreast)
+    given = []
+    for i, row in enumerate(rows):
+        if len(row) > 1:
+            given.append(join([compress(block, i) for block in row]))
+        else:
+            given.append(compress(row[0], i) if dask.is_dask_collection(row[0]) else row[0])
     if not current_workers():
-        if any(isinstance(block, Future) for block in given):
-            raise ValueError("these futures' cluster has closed; start one, and submit them again")
         given = list(dask.compute(*given, traverse=False))
-    executor = _executor(*given)
+    executor = _executor(*(x.value.data if isinstance(x, Box) else x for x in given))
 
     def build(plan: Plan) -> DistributedCsr:
         made = plan.compute(given)
@@ -137,4 +148,12 @@ def from_row_blocks(
 
 @named("compress")
 def _compress(backend: Backend, block: Any, number: int) -> Box:
-    return Box(csr.on_device(backend, inputs.compressed(block, f"block {number}")))
+    return Box(csr.on_device(backend, _compressed(block, number).value))
+
+
+def _compressed(block: Any, number: int) -> Box:
+    return block if isinstance(block, Box) else Box(inputs.compressed(block, f"block {number}"))
+
+
+def _abreast(parts: list[Box]) -> Box:
+    return Box(csr.abreast([part.value for part in parts]))

@@ -93,6 +93,20 @@ def stacked(parts: Sequence[Csr], dtype: DType) -> Csr:
     )
 
 
+def abreast(parts: Sequence[Csr]) -> Csr:
+    """Join parts of one height and dtype from left to right."""
+    if len(parts) == 1:
+        return parts[0]
+    *starts, width = accumulate((part.width for part in parts), initial=0)
+    shifted = [
+        Csr(part.indptr, part.indices.astype(index_type(width)) + start, part.data, width)
+        for part, start in zip(parts, starts, strict=True)
+    ]
+    tall = stacked(shifted, parts[0].dtype)
+    a = take(tall, _xp(tall).arange(tall.height).reshape(len(parts), parts[0].height).T.ravel())
+    return a._replace(indptr=a.indptr[:: len(parts)].copy())
+
+
 def from_dense(x: Array) -> Csr:
     xp, stored = backend_of(x).xp, x != 0
     indptr = offsets(xp, stored.sum(axis=1), index_type(x.size))

@@ -9,8 +9,11 @@ import pytest
 import scipy.sparse
 
 import multigpu as mg
-from tests.sparse.matrices import is_close, is_same, on_host, ours, poisson, scattered
+from multigpu.backend.cpu.backend import CpuBackend
+from multigpu.backend.protocol import Memory
+from tests.sparse.matrices import arrow, is_close, is_same, on_host, ours, poisson, scattered
 from tests.support import eventually, random, stored_keys
+from tests.work import beyond_memory
 
 
 @pytest.mark.parametrize("form", ["coo", "csr", "csc", "bsr", "dia", "lil", "dok", "dense", "dask"])
@@ -152,6 +155,45 @@ def test_memory_is_linear_in_the_entries(no_cluster):
     # The lower of two runs leaves out Python's rare rebuilding of its table of interned strings.
     _, small, *large = map(peak_per_entry, (20, 60, 190, 190))
     assert min(large) < 1.05 * small
+
+
+@pytest.mark.parametrize("how", ["array", "blocks"])
+def test_lazy_dense_blocks_are_never_all_held(no_cluster, how):
+    n = 2000
+    rows = da.arange(n, chunks=n if how == "array" else 50)
+    x = (rows[:, None] == da.arange(n, chunks=50 if how == "array" else n)) * 2.0
+    with dask.config.set(scheduler="sync"):
+        tracemalloc.start()
+        a = (
+            mg.sparse.asarray(x)
+            if how == "array"
+            else mg.sparse.from_row_blocks(x.to_delayed()[:, 0])
+        )
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert is_same(a, 2 * scipy.sparse.eye_array(n))
+    assert peak < x.nbytes / 4
+
+
+def test_what_memory_cannot_hold_is_refused_before_it_is_made(no_cluster, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "memory", lambda self: Memory(2**27, 2**28))
+    a, lazy = mg.sparse.asarray(arrow(7000)), beyond_memory((7000, 7000 * 10**3))
+    wide = scipy.sparse.csr_array(lazy.shape)
+    for call in (
+        lambda: a @ a,
+        lambda: mg.sparse.asarray(([1], ([0], [0])), shape=(10**8, 1)),
+        lambda: mg.sparse.gather(wide, lazy),
+        lambda: mg.sparse.vdot(wide, lazy),
+        lambda: mg.sparse.jacobi(a).solve(lazy),
+    ):
+        with pytest.raises(mg.OutOfMemoryError):
+            call()
+
+
+def test_a_product_beyond_the_limit_of_entries_is_refused_before_it_is_made(lazy):
+    a = mg.sparse.asarray(arrow(200_000))
+    with pytest.raises(ValueError, match="spread it over more workers"):
+        a @ a
 
 
 def test_a_product_moves_only_the_halo(team):
