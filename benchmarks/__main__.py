@@ -18,6 +18,7 @@ SUITES = {
     "expm_sizes": "expm.every_size",
     "expm_accuracy": "expm_accuracy.in_process",
     "cpu": "cpu.in_process",
+    "growth": "growth.on_cpu",
     "sparse": "sparse.solvers",
     "sparse_cpu": "sparse_cpu.through_dask",
     "sparse_set_up": "sparse.set_up",

@@ -34,7 +34,8 @@ def _cells(line: dict) -> dict[str, str]:
 
 def table(suite: str) -> str:
     results = json.loads((RESULTS / f"{suite}.json").read_text())
-    rows = [line.get("cells") or _cells(line) for line in results["rows"]]
+    listed = [line for line in results["rows"] if not line.get("unlisted")]
+    rows = [line.get("cells") or _cells(line) for line in listed]
     columns = list(dict.fromkeys(name for cells in sorted(rows, key=len)[::-1] for name in cells))
     lines = [
         columns,
