@@ -9,9 +9,9 @@ import numpy as np
 import multigpu as mg
 
 
-def lines_run(call):
-    """How many lines of the package `call` runs on this thread."""
-    count, folder, before = 0, str(Path(mg.__file__).parent), sys.gettrace()
+def lines_run(call, package=mg):
+    """How many lines of `package` `call` runs on this thread."""
+    count, folder, before = 0, str(Path(package.__file__).parent), sys.gettrace()
 
     def counter(frame, event, argument):
         nonlocal count

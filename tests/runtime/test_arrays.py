@@ -7,8 +7,8 @@ import pytest
 from distributed import futures_of
 
 import multigpu as mg
-from tests.work import beyond_memory, lines_run
 from tests.support import definite, random
+from tests.work import beyond_memory, lines_run
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (7,), (5, 3), (9, 9), (0, 0), (6, 4, 4), (3, 0, 2)])

@@ -18,7 +18,7 @@ from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.immediate import ProcessExecutor
 from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.monitoring.telemetry import named
-from multigpu.sparse.matrix import csr, inputs, triplets
+from multigpu.sparse.matrix import compressing, csr, inputs, triplets
 from multigpu.sparse.matrix.array import SparseArray, is_sparse, wrap
 from multigpu.sparse.matrix.block import Box, whole_rows
 from multigpu.sparse.matrix.distributed_csr import DistributedCsr
@@ -123,14 +123,7 @@ def from_row_blocks(
 
 
 def _from_rows_of_blocks(rows: list[list[Any]], size: csr.Blocksize | None) -> SparseArray:
-    """Lazy blocks are compressed as they are made, so that dense ones are never all held."""
-    compress, join = dask.delayed(_compressed), dask.delayed(_abreast)
-    given = []
-    for i, row in enumerate(rows):
-        if len(row) > 1:
-            given.append(join([compress(block, i) for block in row]))
-        else:
-            given.append(compress(row[0], i) if dask.is_dask_collection(row[0]) else row[0])
+    given = compressing.lazily(rows)
     if not current_workers():
         given = list(dask.compute(*given, traverse=False))
     executor = _executor(*(x.value.data if isinstance(x, Box) else x for x in given))
@@ -148,12 +141,4 @@ def _from_rows_of_blocks(rows: list[list[Any]], size: csr.Blocksize | None) -> S
 
 @named("compress")
 def _compress(backend: Backend, block: Any, number: int) -> Box:
-    return Box(csr.on_device(backend, _compressed(block, number).value))
-
-
-def _compressed(block: Any, number: int) -> Box:
-    return block if isinstance(block, Box) else Box(inputs.compressed(block, f"block {number}"))
-
-
-def _abreast(parts: list[Box]) -> Box:
-    return Box(csr.abreast([part.value for part in parts]))
+    return Box(csr.on_device(backend, compressing.compressed(block, number).value))

@@ -7,13 +7,14 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+from distributed import get_worker
 
 import multigpu as mg
 from multigpu.backend.cpu.backend import CpuBackend
 from multigpu.backend.protocol import Memory
 from tests.sparse.matrices import arrow, is_close, is_same, on_host, ours, poisson, scattered
 from tests.support import eventually, random, stored_keys
-from tests.work import beyond_memory
+from tests.work import beyond_memory, lines_run
 
 
 @pytest.mark.parametrize("form", ["coo", "csr", "csc", "bsr", "dia", "lil", "dok", "dense", "dask"])
@@ -173,6 +174,24 @@ def test_lazy_dense_blocks_are_never_all_held(no_cluster, how):
         tracemalloc.stop()
     assert is_same(a, 2 * scipy.sparse.eye_array(n))
     assert peak < x.nbytes / 4
+
+
+def test_dasks_work_is_linear_in_the_row_blocks(no_cluster):
+    def lines_for_each(count):
+        blocks = [dask.delayed(np.ones)((1, 2)) for _ in range(count)]
+        with dask.config.set(scheduler="sync"):
+            return lines_run(lambda: mg.sparse.from_row_blocks(blocks), dask) / count
+
+    assert lines_for_each(300) < 1.1 * lines_for_each(30)
+
+
+def test_lazy_blocks_of_any_kind_keep_their_annotations(team):
+    last = team.devices[-1]["address"]
+    with dask.annotate(workers=[last]):
+        pinned = [dask.delayed(lambda: [[get_worker().address == last]])() for _ in range(4)]
+    others = [da.ones((2, 1), chunks=1), dask.delayed(abs)(team.client.submit(np.ones, (1, 1)))]
+    for blocks, height in ((pinned + others, 7), (others, 3)):
+        assert is_same(mg.sparse.from_row_blocks(blocks), np.ones((height, 1)))
 
 
 def test_what_memory_cannot_hold_is_refused_before_it_is_made(no_cluster, monkeypatch):
