@@ -49,17 +49,18 @@ def _jax(a: Any, error: Callable[[Any], float]) -> Timing:
 
 
 def _compare(a: Any, title: str, peers: dict[str, Callable]) -> dict:
+    """The faster peer is the row's own, and the other is in its note."""
     error = _error(a)
     ours = measure(lambda: mg.expm(a), error, repeats=15)
     timings = {name: peer(a, error) for name, peer in peers.items()}
-    fastest = min(timings, key=lambda name: timings[name].median)
-    return row(title, ours, fastest, timings[fastest], bytes=2 * a.nbytes)
+    fastest, *others = sorted(timings, key=lambda name: timings[name].median)
+    slower = ", ".join(f"{name}: {timings[name].median * 1e3:.4g} ms" for name in others)
+    more = {"note": slower} if others else {}
+    return row(title, ours, fastest, timings[fastest], bytes=2 * a.nbytes, **more)
 
 
 def in_process() -> Iterator[dict]:
-    for n in (4, 8, 16, 32):
-        yield _compare(stack(n, "float64"), f"{n}×{n}", {"PyTorch": _torch})
-    for n in (64, 128, 256, 4096):
+    for n in (4, 8, 16, 32, 64, 128, 256, 4096):
         a = stack(n, "float64", 8 * n * n if n == 4096 else STACK_BYTES)
         yield _compare(a, f"{n}×{n}" + ", one" * (n == 4096), {"PyTorch": _torch, "JAX": _jax})
         free_gpu_memory()
