@@ -23,6 +23,7 @@ CLUSTERS = [*SEVERAL_WORKERS, "cuda1"]
 FOUR_WORKERS = ["cpu4", "cuda4", "nccl_cuda4"]
 GRIDS = [f"{xp}_{grid}" for xp in IN_PROCESS for grid in ("1x3", "3x1", "2x2", "3x2", "4x4")]
 PLACES = IN_PROCESS + WITHOUT_CLIENT + CLUSTERS
+NO_MATRIX = "is not in the folder that MULTIGPU_MATRICES names"
 
 settings.register_profile(
     "seeded",
@@ -173,7 +174,7 @@ def public_matrix():
 
     def path(name):
         if not (folder / f"{name}.mtx").exists():
-            pytest.skip(f"{name}.mtx is not in the folder that MULTIGPU_MATRICES names")
+            pytest.skip(f"{name}.mtx {NO_MATRIX}")
         return folder / f"{name}.mtx"
 
     return path
@@ -192,6 +193,20 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """It reads the reports, since under xdist the tests ran in other processes."""
+    reasons = [report.longrepr[-1] for report in terminalreporter.stats.get("skipped", [])]
+    missing = [x.removesuffix(NO_MATRIX).split()[-1] for x in reasons if x.endswith(NO_MATRIX)]
+    if missing:
+        terminalreporter.section("public matrices", yellow=True)
+        terminalreporter.line(
+            f"Test cases skipped because a public matrix is absent: {len(missing)}. "
+            f"They need {', '.join(sorted(set(missing)))}.\n"
+            "Download the matrices that docs/development.md lists from the SuiteSparse Matrix "
+            "Collection, and set MULTIGPU_MATRICES to the folder of their .mtx files."
+        )
 
 
 def pytest_sessionfinish():
