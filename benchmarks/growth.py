@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import tempfile
 import time
+import timeit
 import tracemalloc
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -43,10 +45,8 @@ def _measure(case: Case, operands: Operands) -> dict:
     clock = time.perf_counter if operands.cluster else time.process_time
     seconds, began = [], time.perf_counter()
     while len(seconds) < _MOST_RUNS and time.perf_counter() - began < _ENOUGH_SECONDS:
-        call = case(operands)
-        start = clock()
-        complete(call)
-        seconds.append(clock() - start)
+        # This turns off Python's collector, whose rare full passes would fall on the larger size.
+        seconds.append(timeit.timeit(partial(complete, case(operands)), timer=clock, number=1))
     call = case(operands)
     tracemalloc.start()
     complete(call)
