@@ -153,7 +153,7 @@ def _computed_here(x: Array) -> Array:
     done = np.zeros((1,) * x.ndim, bool)
 
     def put(chunk: Array, block_id: tuple[int, ...]) -> Array:
-        out[*(along[i] for along, i in zip(edges, block_id, strict=True)), ...] = to_host(chunk)
+        out[tuple(along[i] for along, i in zip(edges, block_id, strict=True))] = to_host(chunk)
         return done
 
     marks = x.map_blocks(put, name=f"to_numpy-{uuid.uuid4().hex}", chunks=done.shape, meta=done)
