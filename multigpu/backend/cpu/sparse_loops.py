@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 
+from multigpu.backend.cpu.compiler import compiled
 from multigpu.backend.protocol import Array
 
-
-def _compiled(function: Callable[..., None], **options: object) -> Any:
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
-    except RuntimeError:  # there is no folder to cache it in
-        return numba.njit(function, nogil=True, error_model="numpy", **options)
+_WALKED = 8
+"""ILU(0) searches a row of U that is over this many times as long as the row that it updates.
+Walking a dense row once for each short one would take quadratic time."""
 
 
-@_compiled
+@compiled
 def update(y: Array, scale: Any, factor: Any, x: Array) -> None:
     for i in range(len(y)):
         y[i] = scale * y[i] + factor * x[i]
 
 
-@partial(_compiled, fastmath={"reassoc"})
+@partial(compiled, fastmath={"reassoc"})
 def add_dot(x: Array, y: Array, total: Array) -> None:
     """In the precision of `total`."""
     value = total[0]
@@ -34,7 +30,7 @@ def add_dot(x: Array, y: Array, total: Array) -> None:
     total[0] = value
 
 
-@_compiled
+@compiled
 def substitute(indptr: Array, indices: Array, data: Array, x: Array, lower: bool) -> None:
     n, sides = x.shape
     for step in range(n):
@@ -47,7 +43,7 @@ def substitute(indptr: Array, indices: Array, data: Array, x: Array, lower: bool
             x[i, side] = value / data[pivot]
 
 
-@_compiled
+@compiled
 def ilu0(indptr: Array, indices: Array, data: Array, boost: float) -> None:
     n = len(indptr) - 1
     pivots, in_row = np.empty(n, np.int32), np.full(n, -1, np.int32)
@@ -59,16 +55,23 @@ def ilu0(indptr: Array, indices: Array, data: Array, boost: float) -> None:
             k = indices[entry]
             # L[i, k] = A[i, k] / U[k, k], and A[i, j] -= L[i, k] U[k, j] where (i, j) is stored
             data[entry] /= data[pivots[k]]
-            for above in range(pivots[k] + 1, indptr[k + 1]):
-                if in_row[indices[above]] >= indptr[i]:
-                    data[in_row[indices[above]]] -= data[entry] * data[above]
+            first, end, stop = pivots[k] + 1, indptr[k + 1], indptr[i + 1]
+            if end - first <= _WALKED * (stop - entry):
+                for above in range(first, end):
+                    if in_row[indices[above]] >= indptr[i]:
+                        data[in_row[indices[above]]] -= data[entry] * data[above]
+            else:
+                for later in range(entry + 1, stop):
+                    above = first + np.searchsorted(indices[first:end], indices[later])
+                    if above < end and indices[above] == indices[later]:
+                        data[later] -= data[entry] * data[above]
         if abs(data[pivots[i]]) <= boost:
             data[pivots[i]] = boost
         if data[pivots[i]] == 0:
             return
 
 
-@_compiled
+@compiled
 def label_rows(
     indptr: Array, indices: Array, labels: Array, first: int, lower: bool, colour: bool
 ) -> None:
