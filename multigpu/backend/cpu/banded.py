@@ -156,7 +156,7 @@ def _solve_apart(rows: Array, b: Array, sizes: Array, skipped: Array) -> tuple[A
                 x[part], doubt[part] = _solve_apart(
                     rows[:, part], b[part], sizes[part], skipped[part]
                 )
-    x[skipped | singular] = np.nan
+    x[skipped | singular | ~np.isfinite(x).all(axis=1)] = np.nan
     return x, doubt
 
 

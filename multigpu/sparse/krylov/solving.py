@@ -59,6 +59,12 @@ class _Options(NamedTuple):
     restart: int
 
 
+class _Note(NamedTuple):
+    residuals: list[float]
+    out_of_range: bool = False
+    """Whether the dtype's range, and not the iteration, keeps x from its accuracy."""
+
+
 def solve(
     A: Any,
     b: Any,
@@ -114,7 +120,7 @@ def solve(
     operands = [matrix, *vectors, *_source_of(preconditioner, matrix.shape)]
     executor, dtype = executor_for(*operands), common_dtype(*operands)
 
-    def build(plan: Plan) -> tuple[Array, list[float]]:
+    def build(plan: Plan) -> tuple[Array, _Note]:
         a = one_block_each(plan, placed(plan, executor, matrix))
         nothing, homes = [None] * len(a.blocks), a.homes(plan)
         factors = (
@@ -125,10 +131,10 @@ def solve(
         rows = [*(moving.deal(plan, v, a.edges, homes) for v in vectors), nothing][:2]
         return looping.run(plan, executor, a, _solve, [*rows, factors], options, b.shape, dtype)
 
-    x, residuals = executor.run(method, build)
+    x, (residuals, out_of_range) = executor.run(method, build)
     solution = Solution(x, len(residuals) - 1, np.array(residuals))
     if not residuals[-1] <= rtol:
-        raise ConvergenceError(_why(solution, options, dtype), solution)
+        raise ConvergenceError(_why(solution, options, dtype, out_of_range), solution)
     return solution
 
 
@@ -145,12 +151,14 @@ def _source_of(preconditioner: object, shape: tuple[int, ...]) -> list[Any]:
     return [preconditioner._matrix]
 
 
-def _why(solution: Solution, options: _Options, dtype: DType) -> str:
+def _why(solution: Solution, options: _Options, dtype: DType, out_of_range: bool) -> str:
     last, eps = solution.residuals[-1], np.finfo(dtype).eps
     ran_out = solution.iterations == options.maxiter
     kind = "Hermitian and positive definite, as cg needs" if options.method == "cg" else "regular"
     remedy = f"check that A is {kind}, or try another preconditioner or method"
-    if last < 1e4 * eps and (options.rtol < eps or not ran_out):
+    if out_of_range:
+        remedy = f"the solution overflows or underflows {dtype}, so scale b or use a wider dtype"
+    elif last < 1e4 * eps and (options.rtol < eps or not ran_out):
         wider = ", or use double precision" * (dtype.char in "fF")
         remedy = f"{dtype} allows no less here, so raise rtol{wider}"
     elif ran_out:
@@ -168,14 +176,14 @@ def _solve(
     guess: moving.Rows | None,
     factors: Factors | None,
     options: _Options,
-) -> tuple[Array, list[float]]:
+) -> tuple[Array, _Note]:
     b, x, r, space.factors = space.vector(), space.vector(), space.vector(), factors
     for name, given, v in (("b", rows, b), ("x0", guess, x)):
         if given:
             v[:] = moving.side_by_side(space.backend, given, space.dtype).reshape(len(v))
             check_finite(name, v, block.rows.start)
     if not len(b) or not space.largest(b)[0]:
-        return space.vector(), [0.0]
+        return space.vector(), _Note([0.0])
     # No square may overflow or underflow.
     xp, shift = space.backend.xp, int(space.normalize(b)) - space.normalize_matrix()
     shift_in_place(xp, x, shift)
@@ -195,10 +203,12 @@ def _solve(
         history.extend([reached := true_norm()])
         best, futile = min(best, reached), 0 if reached < _PROGRESS * best else futile + 1
 
-    solution = shifted(xp, x, -shift)
+    solution, converged = shifted(xp, x, -shift), history.residuals[-1] <= options.rtol
     if space.largest((stored := shifted(xp, solution, shift)) - x)[0] > 0:  # It is out of range.
         x[:] = stored
         del history.residuals[-1]
         history.extend([true_norm()])
     history.extend([], last=True)
-    return solution, history.residuals
+    return solution, _Note(
+        history.residuals, converged and not history.residuals[-1] <= options.rtol
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from multigpu.backend.exponents import shifted
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError, out_of_range
@@ -14,7 +15,7 @@ from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.block import Block
-from multigpu.sparse.preconditioners.prepared import Triangle
+from multigpu.sparse.preconditioners.prepared import Triangle, exponent_for
 
 _SHIFTS = 0.0, *(1e-3 * 2**k for k in range(40))
 """The shifts to try. Well before the last, the matrix is diagonally dominant, so IC(0) exists."""
@@ -27,11 +28,14 @@ class Factors(DevicePayload):
     triangles: tuple[Triangle, ...] = ()
     diagonal: Array = None
     shift: float = 0
+    exponent: int = 0
+    """These are the factors of M times 2 to this power."""
 
     def arrays(self) -> Iterable[Array]:
         return [x for t in self.triangles for x in t.arrays()] or [self.diagonal]
 
     def solve(self, backend: Backend, r: Array, out: Array) -> None:
+        r = shifted(backend.xp, r, self.exponent)
         if not self.triangles:
             with np.errstate(all="ignore"):
                 backend.xp.divide(r, self.diagonal[:, None] if r.ndim == 2 else self.diagonal, out)
@@ -61,6 +65,11 @@ class BreakdownError(NotPositiveDefiniteError):
         )
 
 
+def _in_range(backend: Backend, a: Csr) -> tuple[Csr, int]:
+    exponent = exponent_for(a.data)
+    return a._replace(data=shifted(backend.xp, a.data, exponent)), exponent
+
+
 def _with_diagonal(backend: Backend, a: Csr) -> Csr:
     return backend.sparse.add(a, csr.identity(backend.xp, a.height, 0, a.dtype))
 
@@ -71,13 +80,15 @@ def jacobi(backend: Backend, block: Block) -> Factors:
     diagonal = csr.diagonal(block.split()[0])
     if (row := csr.first(diagonal == 0)) is not None:
         raise ZeroPivotError(block.rows[row])
-    return Factors(diagonal=diagonal)
+    exponent = exponent_for(diagonal)
+    return Factors(diagonal=shifted(backend.xp, diagonal, exponent), exponent=exponent)
 
 
 @named("ilu0")
 def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
     block.check_finite("A")
-    a = _with_diagonal(backend, block.split()[0])
+    own, exponent = _in_range(backend, block.split()[0])
+    a, boost = _with_diagonal(backend, own), boost and float(np.ldexp(boost, exponent))
     a, rows = a._replace(data=backend.sparse.ilu0(a, boost)), csr.rows_of(a)
     on_diagonal = a.indices == rows
     if boost:  # cuSPARSE boosts only the pivots that it divides by.
@@ -86,7 +97,7 @@ def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
         raise out_of_range() if a.data[at] else ZeroPivotError(block.rows[int(rows[at])])
     upper = csr.select(a, a.indices >= rows)
     a.data[on_diagonal] = 1
-    return _factors(backend, csr.select(a, a.indices <= rows), upper, 0)
+    return _factors(backend, csr.select(a, a.indices <= rows), upper, 0, exponent)
 
 
 @named("ic0")
@@ -97,6 +108,7 @@ def ic0(backend: Backend, block: Block, shift: float | None) -> Factors:
     """
     block.lower_triangle().check_finite("A")
     own = block.split()[0]
+    own, exponent = _in_range(backend, csr.select(own, own.indices <= csr.rows_of(own)))
     below = csr.select(own, own.indices < csr.rows_of(own))
     above = backend.sparse.transpose(below._replace(data=below.data.conj()))
     a = _with_diagonal(backend, backend.sparse.add(below, above))
@@ -114,11 +126,12 @@ def ic0(backend: Backend, block: Block, shift: float | None) -> Factors:
     else:
         raise BreakdownError(block.rows[row or 0])
     data[on_diagonal] = 1
-    lower = csr.select(a._replace(data=data * np.sqrt(pivots)[a.indices]), a.indices <= rows)
+    lower = csr.select(a._replace(data=data), a.indices <= rows)
+    lower = lower._replace(data=lower.data * np.sqrt(pivots)[lower.indices])
     upper = backend.sparse.transpose(lower._replace(data=lower.data.conj()))
-    return _factors(backend, lower, upper, tried)
+    return _factors(backend, lower, upper, tried, exponent)
 
 
-def _factors(backend: Backend, lower: Csr, upper: Csr, shift: float) -> Factors:
+def _factors(backend: Backend, lower: Csr, upper: Csr, shift: float, exponent: int) -> Factors:
     triangles = Triangle(lower, True).analyse(backend), Triangle(upper, False).analyse(backend)
-    return Factors(triangles, shift=shift)
+    return Factors(triangles, shift=shift, exponent=exponent)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
+from multigpu.backend.entries import IN_RANGE
+from multigpu.backend.exponents import shifted
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.sparse_protocol import Csr, Triangular
-from multigpu.errors import unless_closed
+from multigpu.errors import overflow, unless_closed
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.plan import Handle
 from multigpu.runtime.monitoring.formatting import Described, Facts, holdings
@@ -21,13 +24,27 @@ Made = tuple[DistributedCsr, list[Handle]]
 """A matrix, and what has been stored for each of its blocks."""
 
 
+def exponent_for(values: Array) -> int:
+    """Return the power of two by which both sides of a system with these entries are raised.
+
+    Small entries go up to 1, which loses nothing. Large ones come down only if they are complex,
+    since cuSPARSE squares those to divide by them.
+    """
+    limits = np.finfo(values.dtype)
+    parts = values.reshape(-1).view(limits.dtype)
+    exponent = math.frexp(max(-float(parts.min()), float(parts.max())) if parts.size else 0)[1]
+    if exponent < -IN_RANGE:
+        return -exponent
+    return min(0, limits.maxexp // 4 - exponent) if values.dtype.kind == "c" else 0
+
+
 @dataclass
 class Triangle(DevicePayload):
     """A triangular matrix on one device. Its analysis is redone after it moves or spills."""
 
     matrix: Csr
     lower: bool
-    _analysed: dict[DType, Triangular] = field(default_factory=dict)
+    _analysed: dict[DType, tuple[Triangular, int]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_analysed": {}}
@@ -38,8 +55,10 @@ class Triangle(DevicePayload):
     def solve(self, backend: Backend, b: Array, out: Array) -> None:
         if b.dtype not in self._analysed:
             a = self.matrix.astype(b.dtype)
-            self._analysed[b.dtype] = backend.sparse.triangular(a, lower=self.lower)
-        self._analysed[b.dtype].solve(b, out)
+            a = a._replace(data=shifted(backend.xp, a.data, exponent := exponent_for(a.data)))
+            self._analysed[b.dtype] = backend.sparse.triangular(a, lower=self.lower), exponent
+        solver, exponent = self._analysed[b.dtype]
+        solver.solve(shifted(backend.xp, b, exponent), out)
 
     def analyse(self, backend: Backend) -> Self:
         b = backend.xp.zeros(self.matrix.height, self.matrix.dtype)
@@ -50,9 +69,7 @@ class Triangle(DevicePayload):
 def check_solution(x: Array, b: Array, name: str, first_row: int) -> None:
     if not np.isfinite(x).all():
         check_finite(name, b, first_row)
-        raise np.linalg.LinAlgError(
-            f"the solution overflows {x.dtype}; scale the operands, or use a wider dtype"
-        )
+        raise overflow("the solution", x.dtype)
 
 
 class Prepared(Described):
