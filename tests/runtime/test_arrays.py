@@ -79,7 +79,7 @@ def test_batched_functions_are_lazy(cluster):
     assert done() == before + 4
 
 
-@pytest.mark.parametrize("move", [mg.to_numpy, mg.asarray])
+@pytest.mark.parametrize("move", [mg.to_numpy, mg.asarray, mg.LU, mg.svdvals])
 def test_a_lazy_array_beyond_memory_is_refused_before_it_is_computed(lazy, move):
     with pytest.raises(mg.OutOfMemoryError) as caught:
         move(beyond_memory())

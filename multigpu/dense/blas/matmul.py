@@ -24,6 +24,8 @@ from multigpu.runtime.execution.placement import LOPSIDED
 from multigpu.runtime.execution.retry import one_operation
 from multigpu.runtime.monitoring.telemetry import named
 
+_FOR_SPARSE = "keep it sparse with mg.sparse.asarray and the operator @"
+
 
 @one_operation()
 def matmul(a: Any, b: Any, *, block: int | None = None) -> Array:
@@ -49,7 +51,7 @@ def matmul(a: Any, b: Any, *, block: int | None = None) -> Array:
     >>> mg.matmul([[1, 2], [3, 4]], [1, 1])
     array([3., 7.])
     """
-    a, b = as_operand(a, "a"), as_operand(b, "b")
+    a, b = (as_operand(x, name, instead=_FOR_SPARSE) for x, name in ((a, "a"), (b, "b")))
     shapes = f"their shapes are {a.shape} and {b.shape}"
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"a must have as many columns as b has rows, but {shapes}")

@@ -135,7 +135,10 @@ def _meetings(
         found = [(j, i, 0, 0) for j in range(len(columns) - 1) for i in range(len(rows) - 1)]
         return (rows, columns), found, 1
     rows, columns, senders, receivers = _refined(term, distribution)
-    senders, receivers = np.where(senders == EVERY_RANK, receivers, senders).T, receivers.T
+    senders, receivers = (
+        np.asarray(np.where(senders == EVERY_RANK, receivers, senders)).T,
+        receivers.T,
+    )
     own = (senders == grid.rank) | (receivers == grid.rank)
     found = np.stack([*own.nonzero(), senders[own], receivers[own]], axis=1).tolist()
     pairs = np.zeros((grid.size, grid.size), bool)

@@ -15,6 +15,7 @@ from multigpu.backend.protocol import Array
 from multigpu.backend.select import backend_of, is_cupy, to_host
 from multigpu.runtime.cluster.cluster import current_workers
 from multigpu.runtime.dask_compat import meta_of
+from multigpu.runtime.data.memory_checks import check_host_room
 from multigpu.runtime.data.operands import as_operand, is_dask
 from multigpu.runtime.data.regions import (
     assemble,
@@ -25,7 +26,6 @@ from multigpu.runtime.data.regions import (
     shape_of,
     spans,
 )
-from multigpu.runtime.data.room import check_host_room, check_room_to_compute
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.graph import GraphPlan
 from multigpu.runtime.execution.immediate import ProcessExecutor
@@ -58,7 +58,6 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
     dtype = x.dtype.newbyteorder("=")
 
     def build(plan: Plan) -> Array:
-        check_room_to_compute(plan, x)
         source = plan.source(x)
         target, owners = _target_chunks(x, chunks, plan)
         moves, needs, same_chunks = [], Counter[str](), is_dask(x) and target == source.chunks

@@ -50,13 +50,6 @@ def shape_of(region: Region) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in region)
 
 
-def _edges(source: Source) -> list[list[int]]:
-    """Where the chunks start and end along each axis. They are worked out once for each source."""
-    if "edges" not in (known := vars(source)):
-        known["edges"] = [list(accumulate(sizes, initial=0)) for sizes in source.chunks]
-    return known["edges"]
-
-
 def _overlaps(edges: Sequence[int], wanted: slice) -> Iterator[tuple[int, slice, slice]]:
     """Along one axis: each chunk that meets `wanted`, and where, in the chunk and in `wanted`."""
     for index in range(bisect_right(edges, wanted.start) - 1, bisect_left(edges, wanted.stop)):
@@ -69,7 +62,7 @@ def _overlaps(edges: Sequence[int], wanted: slice) -> Iterator[tuple[int, slice,
 
 def _by_holder(source: Source, region: Region) -> dict[str, list[tuple[Handle, Region, Region]]]:
     found = defaultdict(list)
-    for overlap in product(*map(_overlaps, _edges(source), region)):
+    for overlap in product(*map(_overlaps, source.edges, region)):
         place, within_chunk, within_region = zip(*overlap, strict=True) if overlap else [()] * 3
         chunk, holder = source.blocks[place]
         found[holder].append((chunk, within_chunk, within_region))

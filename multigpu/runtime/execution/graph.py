@@ -20,6 +20,7 @@ from multigpu.backend.protocol import Array
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster.plugin import ask, run_task
 from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.memory_checks import check_room_to_compute
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.execution.cost_model import Device
 from multigpu.runtime.execution.placement import Resources
@@ -72,6 +73,7 @@ class GraphPlan:
     def source(self, array: Array) -> Source:
         if not is_dask(array):
             return Source.whole(array, CLIENT)
+        check_room_to_compute(self, array)
         futures = self.persist(array)
         blocks = zip(futures, self.holders(futures), strict=True)
         return Source(array.chunks, dict(zip(grid(array.chunks), blocks, strict=True)))

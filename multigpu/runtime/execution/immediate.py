@@ -15,6 +15,7 @@ from dask.sizeof import sizeof
 from multigpu.backend.protocol import Array, Backend, BackendName, DType
 from multigpu.errors import OutOfMemoryError
 from multigpu.runtime.comm.communicator import Communicator
+from multigpu.runtime.data.memory_checks import check_room_to_compute
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.execution.cost_model import Device
 from multigpu.runtime.execution.placement import Resources
@@ -69,6 +70,7 @@ class ImmediatePlan:
             return Source.whole(array, HERE)
         import dask
 
+        check_room_to_compute(self, array)
         blocks = dask.compute(*array.to_delayed().ravel())
         places = grid(array.chunks)
         return Source(array.chunks, {i: (x, HERE) for i, x in zip(places, blocks, strict=True)})

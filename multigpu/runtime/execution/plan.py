@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from functools import cached_property
+from itertools import accumulate, product
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from multigpu.backend.protocol import Array, BackendName
@@ -31,6 +32,11 @@ class Source:
 
     chunks: Chunks
     blocks: dict[tuple[int, ...], tuple[Handle, str]]
+
+    @cached_property
+    def edges(self) -> list[list[int]]:
+        """Where the chunks start and end along each axis."""
+        return [list(accumulate(sizes, initial=0)) for sizes in self.chunks]
 
     @classmethod
     def whole(cls, array: Array, holder: str) -> Source:

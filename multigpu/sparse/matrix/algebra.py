@@ -10,9 +10,9 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr
+from multigpu.runtime.data.memory_checks import check_host_room
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.data.payload import DevicePayload
-from multigpu.runtime.data.room import check_host_room
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.monitoring.telemetry import named

@@ -11,8 +11,8 @@ import scipy.sparse
 
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.sparse_protocol import Csr
+from multigpu.runtime.data.memory_checks import check_host_room
 from multigpu.runtime.data.operands import as_operand, common_dtype
-from multigpu.runtime.data.room import check_host_room
 from multigpu.sparse.matrix import csr
 from multigpu.sparse.matrix.shapes import check_shape
 

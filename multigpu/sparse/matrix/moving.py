@@ -10,7 +10,6 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.data.regions import Pieces, assemble, bring, shape_of
-from multigpu.runtime.data.room import check_room_to_compute
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Chunks, Handle, Plan
 from multigpu.runtime.monitoring.telemetry import named
@@ -25,7 +24,6 @@ Rows = tuple[list[Pieces], tuple[int, ...]]
 
 def deal(plan: Plan, x: Array, edges: Edges, workers: Sequence[str]) -> list[Handle]:
     """Bring each worker its `Rows` of a vector, or of matrices of shape (..., n, k)."""
-    check_room_to_compute(plan, x)
     source, dealt = plan.source(x), []
     for rows, worker in zip(ranges(edges), workers, strict=True):
         region = [slice(0, size) for size in x.shape]

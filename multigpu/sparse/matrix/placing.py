@@ -10,7 +10,7 @@ import numpy as np
 from multigpu.backend.protocol import Backend
 from multigpu.backend.select import CPU
 from multigpu.backend.sparse_protocol import Csr
-from multigpu.runtime.data.room import check_host_room
+from multigpu.runtime.data.memory_checks import check_host_room
 from multigpu.runtime.execution.executor import Executor, executor_of
 from multigpu.runtime.execution.immediate import ProcessExecutor
 from multigpu.runtime.execution.plan import Plan
