@@ -27,6 +27,13 @@ def definite(n, dtype=np.float64, seed=0):
     return (g @ g.conj().T / max(n, 1) + np.eye(n)).astype(dtype)
 
 
+def growing(n):
+    """Wilkinson's matrix, whose last pivot is 2^(n - 1), in single precision."""
+    a = np.eye(n, dtype=np.float32) - np.tri(n, k=-1, dtype=np.float32)
+    a[:, -1] = 1
+    return a
+
+
 def backward_error(a, x, b):
     a, x, b = wide(a), wide(x), wide(b)
     scale = np.abs(a).sum(axis=1).max() * np.abs(x).max(axis=0) + np.abs(b).max(axis=0)

@@ -18,6 +18,7 @@ from tests.support import (
     definite,
     eps,
     eventually,
+    growing,
     is_near,
     is_orthonormal,
     random,
@@ -107,7 +108,7 @@ def test_a_product_counts_the_operands_that_it_must_copy(peaks, operand, pages):
     "call",
     [
         lambda a: mg.Cholesky(mg.asarray(a), block=2),
-        lambda a: mg.LU(mg.asarray(a), block=2),
+        lambda a: mg.LU(mg.asarray(growing(140)), block=32),
         lambda a: mg.LU(np.where(a < 0, np.nan, a)),
         lambda a: mg.solve(np.sign(a), a[-1], assume_a="pos", precision="mixed"),
     ],

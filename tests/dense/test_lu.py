@@ -3,7 +3,7 @@ import pytest
 import scipy.linalg
 
 import multigpu as mg
-from tests.support import backward_error, eps, random, relative_error, transposed, wide
+from tests.support import backward_error, eps, growing, random, relative_error, transposed, wide
 
 
 @pytest.mark.parametrize("block", [None, 32])
@@ -71,8 +71,7 @@ def test_panels_wider_than_one_run_of_swaps(here, block):
 
 
 def test_growth_beyond_the_range_is_refused(here):
-    a = np.eye(140, dtype=np.float32) - np.tri(140, k=-1, dtype=np.float32)
-    a[:, -1] = 1
+    a = growing(140)
     for matrices, block in ((a, None), (a, 32), (a[None], None)):
         with pytest.raises(np.linalg.LinAlgError, match="overflows"):
             mg.solve(here.put(matrices), a[0], block=block)
