@@ -25,7 +25,7 @@ def _timings(limit: int | str) -> Iterator[tuple[str, Timing, int]]:
                 lambda factor=factor: factor(a),
                 lambda f: matrix.backward_error(f.solve(b)),
                 repeats=1,
-                warmed=True,
+                warmed=limit != "auto",  # The runs with room come first, and compile the kernels.
             )
             yield (
                 factor.__name__,
