@@ -3,13 +3,16 @@ import os
 import signal
 import socket
 from itertools import groupby, pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 import multigpu as mg
+from multigpu.backend.protocol import Span
 from multigpu.notebook.trace import _clock_offsets
+from multigpu.runtime.monitoring.telemetry import Label, Recorder, Work
 from tests.support import definite, random
 
 
@@ -32,6 +35,18 @@ def test_a_trace_holds_its_block_and_nothing_else(place):
     streams = {"main", "panel", "update 1", "update 2"} if place.on_gpu else {"main"}
     assert set(frame.stream) - {"transfers"} <= streams
     assert set(panels.stream) == {"panel" if place.on_gpu else "main"}
+
+
+def test_a_task_that_a_shared_gpu_dates_too_early_follows_its_streams_last():
+    recorder = Recorder()
+    for started, span in (
+        (100, Span("panel", 1, 5)),
+        (102, Span("panel", 1, 2)),
+        (102, Span("update 1", 1, 2)),
+    ):
+        recorder.add(Label("lu"), "step", started, Work(), SimpleNamespace(spans=[span].copy))
+    spans = [task["spans"][0] for task in recorder.read()[1]]
+    assert [(span["start"], span["end"]) for span in spans] == [(1, 5), (3, 4), (1, 2)]
 
 
 def test_broadcasts_show_their_bytes(square):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from multigpu.backend.protocol import DType, Timer
+from multigpu.backend.protocol import DType, Span, Timer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -97,6 +97,7 @@ class Recorder:
         self._tasks: deque[dict[str, Any]] = deque(maxlen=HISTORY)
         self._totals: dict[str, float] = {"tasks": 0, "flops": 0, "bytes": 0, "device_seconds": 0}
         self._jobs: dict[str, dict[str, Any]] = {}
+        self._ends: dict[str, float] = {}
         self.reports = self.received = 0
 
     def add(
@@ -122,12 +123,26 @@ class Recorder:
                     self._queued.append((label, record, timer))
                     continue
                 record["device_seconds"] = max(s.end for s in spans) - min(s.start for s in spans)
-                record["spans"] = [span._asdict() for span in spans]
+                record["spans"] = [
+                    self._in_turn(span, record["started"])._asdict() for span in spans
+                ]
                 self._tasks.append(record)
                 for name in self._totals:
                     self._totals[name] += record.get(name, 1)
                 if label.job:
                     self._job(label)["flops"] += record["flops"]
+
+    def _in_turn(self, span: Span, started: float) -> Span:
+        """Move a span after the last one of its stream, which it cannot have overlapped.
+
+        A GPU that other processes share is late to note when a task was queued, so that the task
+        seems early. Only on the main stream may tasks enclose each other.
+        """
+        if span.stream == "main":
+            return span
+        early = max(0, self._ends.get(span.stream, 0) - (started + span.start))
+        self._ends[span.stream] = started + span.end + early
+        return span._replace(start=span.start + early, end=span.end + early)
 
     def report(self, label: Label, flops: float, curve: Curve | None) -> None:
         """From a loop that is still running, which has done `flops` since it last reported."""
