@@ -14,7 +14,9 @@ def compile_for(architecture: int, program: Program) -> str | None:
     _, handle = nvrtc.nvrtcCreateProgram(
         program.source().encode(), program.file.encode(), 0, [], []
     )
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{architecture}")]
+    # The code is never run, and half the time would go into optimizing it.
+    own = f"--gpu-architecture=sm_{architecture}", "--Ofast-compile=mid"
+    options = [option.encode() for option in (*OPTIONS, *own)]
     (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(handle)[1]
     nvrtc.nvrtcGetProgramLog(handle, log)
