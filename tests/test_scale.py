@@ -221,6 +221,20 @@ def test_a_solution_whose_terms_overflow(here, block):
 
 
 @BLOCKS
+@pytest.mark.filterwarnings("ignore::multigpu.IllConditionedWarning")
+@pytest.mark.parametrize("large", [1e300, 1e307, np.float32(1e37)])
+def test_entries_from_both_ends_of_the_range_keep_their_digits(here, large, block):
+    d = np.array([large, 1 / large])
+    for (a, b), options in forms(here, np.diag(d), np.c_[d, np.ones_like(d)], block=block):
+        assert abs(mg.to_numpy(mg.slogdet(a, **options)[1]).item()) < 1000 * eps(float) + 2 * eps(
+            d.dtype
+        )
+        for solve in (mg.solve, partial(mg.solve, assume_a="pos"), mg.solve_triangular):
+            x = mg.to_numpy(solve(a, b, **options)).squeeze()
+            np.testing.assert_allclose(x, np.c_[[1, 1], 1 / d], rtol=4 * eps(d.dtype))
+
+
+@BLOCKS
 def test_growth_at_the_top_of_the_range(here, block):
     a = np.float32([[2e38, 2e38], [2e38, -2e38]])
     for (matrix, b), options in forms(here, a, a[:, :1], block=block):

@@ -1,8 +1,8 @@
 """Keeping arithmetic away from the ends of a dtype's range, by exact powers of two.
 
 A shift is an exponent by which an operand is raised before the work, and which is undone after it.
-It is the least that reaches the safe range, so ordinary operands are left alone, and a matrix whose
-entries differ greatly in size keeps its small ones.
+It is the least that reaches the safe range, so ordinary operands are left alone, and it is always
+exact, so an operand whose entries differ greatly in size keeps its small ones.
 """
 
 from __future__ import annotations
@@ -18,29 +18,40 @@ from multigpu.backend.protocol import Array, DType
 
 _LIFT = 2.0**60
 """It makes any subnormal number normal, with room to spare for a reciprocal."""
+_MATRIX_HEADROOM = 16
+"""A factorization's entries may grow by 2 to this power, and those of a solve by 1 / epsilon^2."""
 
 
 @cache
-def safe_range(dtype: DType) -> tuple[float, float]:
-    """Return the norms between which a growth or a decay by epsilon squared does no harm."""
+def _safe_exponents(dtype: DType, sides: bool) -> tuple[int, int]:
     limits = np.finfo(dtype)
-    return 2.0 ** (limits.minexp + 2 * limits.nmant), 2.0 ** (limits.maxexp - 2 * limits.nmant)
+    margin = 2 * int(limits.nmant)
+    return limits.minexp + margin, limits.maxexp - (margin if sides else _MATRIX_HEADROOM)
 
 
-def is_safe(norms: Any, dtype: DType, beside: Any = 1.0) -> Any:
-    """Say whether each norm is zero or in the safe range, and so is its quotient by `beside`."""
-    low, high = safe_range(dtype)
-    return (norms == 0) | ((norms >= low) & (norms >= low * beside) & (norms <= high))
+def is_safe(norms: Any, dtype: DType, *, sides: bool = False) -> Any:
+    """Say whether each norm, of a matrix or a right-hand side, is zero or in the safe range."""
+    low, high = _safe_exponents(dtype, sides)
+    return (norms == 0) | ((norms >= 2.0**low) & (norms <= 2.0**high))
 
 
-def shifts_for(norms: Any, dtype: DType, beside: Any = 1.0) -> Array:
-    """Return even shifts that make these norms safe, on the host. A norm may have overflowed."""
-    low, high = safe_range(dtype)
+def smallest_in_columns(xp: ModuleType, a: Array) -> Array:
+    """Return the least modulus that is not zero in each column, or infinity."""
+    with np.errstate(over="ignore"):
+        return xp.where(a == 0, np.inf, abs(a)).min(axis=-2)
+
+
+def shifts_for(norms: Any, smallest: Any, dtype: DType, *, sides: bool = False) -> Array:
+    """Return even shifts toward the safe range, which leave the `smallest` entries normal.
+
+    All are on the host, and a norm may have overflowed.
+    """
+    (low, high), limits = _safe_exponents(dtype, sides), np.finfo(dtype)
     norms = np.asarray(norms, np.float64)
-    exponents = np.where(np.isfinite(norms), np.frexp(norms)[1], np.finfo(dtype).maxexp + 32)
-    least, most = np.frexp(low * np.maximum(beside, 1))[1] + 1, np.frexp(high)[1] - 2
-    shifts = np.clip(exponents, least, most) - exponents
-    return np.where(is_safe(norms, dtype, beside), 0, shifts + shifts % 2)
+    exponents = np.where(np.isfinite(norms), np.frexp(norms)[1], limits.maxexp + 16)
+    room = np.frexp(np.minimum(smallest, limits.max))[1] - limits.minexp - 1
+    shifts = np.maximum(np.clip(exponents, low + 1, high - 2) - exponents, -np.maximum(room, 0))
+    return np.where(is_safe(norms, dtype, sides=sides), 0, shifts + shifts % 2)
 
 
 def _are_any(shifts: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu.backend.entries import first_not_finite, scales_for
-from multigpu.backend.exponents import is_safe, shift_in_place, shifts_for
+from multigpu.backend.exponents import is_safe, shift_in_place, shifts_for, smallest_in_columns
 from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType
 from multigpu.backend.select import to_host
 from multigpu.errors import SingularMatrixError, not_finite, overflow
@@ -77,18 +77,17 @@ class Chunk(NamedTuple):
         shift_in_place(backend.xp, a.swapaxes(1, 2), shifts[:, None, None])
         return shifts
 
-    def make_safe(self, a: Array, beside: Array = None) -> Any:
-        """Shift each matrix into the safe range, or given `beside` each column. Returns the shifts.
-
-        `beside` holds the norms of the matrices that the columns will be divided by.
-        """
-        xp, norms = self.backend.xp, 1.0 if beside is None else beside[:, None, None]
+    def make_safe(self, a: Array, *, sides: bool = False) -> Any:
+        """Shift each matrix, or each right-hand side, into the safe range. Returns the shifts."""
+        xp = self.backend.xp
         with np.errstate(all="ignore"):
-            sums = xp.abs(a).sum(axis=1, keepdims=True)
-            sums = sums.max(axis=2, keepdims=True) if beside is None and a.size else sums
-            if not a.size or is_safe(sums, a.dtype, norms).all():
-                return 0
-        shifts = shifts_for(to_host(sums), a.dtype, 1 if beside is None else to_host(norms))
+            sums = xp.abs(a).sum(axis=1)
+        if not a.size or is_safe(sums if sides else sums.max(axis=1), a.dtype, sides=sides).all():
+            return 0
+        sums, smallest = to_host(sums), to_host(smallest_in_columns(xp, a))
+        if not sides:
+            sums, smallest = sums.max(axis=1, keepdims=True), smallest.min(axis=1, keepdims=True)
+        shifts = shifts_for(sums, smallest, a.dtype, sides=sides)[:, None]
         shift_in_place(xp, a, shifts)
         return shifts
 

@@ -60,10 +60,6 @@ def _solution(chunk: Chunk, x: Array, shifts: Any) -> Array:
     return chunk.shaped(x)
 
 
-def _norms(chunk: Chunk, a: Array) -> Array:
-    return chunk.backend.xp.abs(a).sum(axis=1).max(axis=1)
-
-
 @named("cholesky")
 def cholesky(chunk: Chunk, upper: bool, a: Array) -> tuple[list[Array], None]:
     a = chunk.load("a", a, LOWER)
@@ -94,9 +90,7 @@ def solve_triangular(
         chunk.check_diagonal(a)
     if not x.size:
         return [chunk.shaped(x)], None
-    shifts = 0 if sweep.unit else chunk.make_safe(a)
-    norms = chunk.backend.xp.ones(len(a)) if sweep.unit else _norms(chunk, a)
-    shifts = shifts - chunk.make_safe(x, beside=norms)
+    shifts = (0 if sweep.unit else chunk.make_safe(a)) - chunk.make_safe(x, sides=True)
     _substitute(chunk, a, x, [sweep])
     return [_solution(chunk, x, shifts)], None
 
@@ -148,8 +142,9 @@ def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Wor
     if not a.size:
         return [chunk.shaped(b)], None
     _, n, k = b.shape
-    shifts, norm = chunk.make_safe(a), _norms(chunk, a)
-    shifts = shifts - chunk.make_safe(b, beside=norm)
+    shifts = chunk.make_safe(a) - chunk.make_safe(b, sides=True)
+    with np.errstate(all="ignore"):
+        norm = xp.minimum(xp.abs(a).sum(axis=1).max(axis=1), np.finfo(a.dtype).max)
     sweeps = Triangle(True, unit=not definite), Triangle(definite, "C" if definite else "N")
     if definite:
         _potrf(chunk, a)

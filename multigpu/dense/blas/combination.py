@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.entries import first_not_finite
-from multigpu.backend.exponents import is_safe, shift_in_place, shifts_for
+from multigpu.backend.exponents import is_safe, shift_in_place, shifts_for, smallest_in_columns
 from multigpu.backend.protocol import WHOLE, Array, Band, DType
 from multigpu.backend.select import to_host
 from multigpu.dense.matrix.distributed import DistributedMatrix
@@ -97,12 +97,22 @@ def shift(a: DistributedMatrix, shifts: Any) -> None:
             shift_in_place(a.backend.xp, a.array(slab, write=True).T, own[slab.columns, None])
 
 
-def shift_columns(a: DistributedMatrix, sums: Array, beside: float = 1) -> Any:
-    """Shift columns with these 1-norms into the safe range, and return the shifts."""
-    if is_safe(sums, a.dtype, beside).all():
+def shift_columns(b: DistributedMatrix, sums: Array) -> Any:
+    """Shift right-hand sides with these 1-norms into the safe range, and return the shifts."""
+    if is_safe(sums, b.dtype, sides=True).all():
         return 0
-    shift(a, shifts := shifts_for(sums, a.dtype, beside))
+    shift(b, shifts := shifts_for(sums, smallest_of(b), b.dtype, sides=True))
     return shifts
+
+
+def smallest_of(a: DistributedMatrix) -> Array:
+    """Return each column's least modulus that is not zero, on every rank's host."""
+    least, own = np.full(a.shape[1], np.inf), a.columns.indices(a.q)
+    for slab in a.slabs:
+        if (x := a.array(slab)).size:
+            found = to_host(smallest_in_columns(a.backend.xp, x))
+            least[own[slab.columns]] = np.minimum(least[own[slab.columns]], found)
+    return -a.grid.world.allreduce(-least, largest=True)
 
 
 def copy_with_sums(source: Tiled, out: DistributedMatrix, band: Band) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from multigpu.backend.entries import IN_RANGE, drop_imaginary_diagonal, scales_f
 from multigpu.backend.exponents import is_safe, shifts_for
 from multigpu.backend.protocol import LOWER, STRICTLY_UPPER, WHOLE, Array, Band
 from multigpu.backend.select import to_host
-from multigpu.dense.blas.combination import combine, refuse_not_finite, shift
+from multigpu.dense.blas.combination import combine, refuse_not_finite, shift, smallest_of
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import whole_columns
 from multigpu.dense.matrix.grid import Grid
@@ -61,8 +62,8 @@ def made_safe(a: DistributedMatrix, norm: float) -> tuple[float, int]:
     """Shift a matrix of this 1-norm into the safe range. Return its new norm, and the shift."""
     if is_safe(norm, a.dtype):
         return norm, 0
-    shift(a, by := int(shifts_for(norm, a.dtype)))
-    return measure(a).one_norm, by
+    shift(a, by := int(shifts_for(norm, smallest_of(a).min(), a.dtype)))
+    return min(measure(a).one_norm, sys.float_info.max), by
 
 
 def checked_copy(grid: Grid, a: Tiled, name: str) -> DistributedMatrix:

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from multigpu.backend.entries import copied
+from multigpu.backend.exponents import is_safe
 from multigpu.backend.protocol import STRICTLY_LOWER, UPPER, WHOLE, Array, Backend
 from multigpu.dense.blas.combination import add_diagonal, load, part_of, shift, shift_columns
-from multigpu.dense.blas.measures import diagonal_of
+from multigpu.dense.blas.measures import diagonal_of, is_finite
 from multigpu.dense.blas.panels import Panel, broadcast_panel, extra_of, extras_for, gathered
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps
 from multigpu.dense.blas.sweeps import Sweep, sides_for, substitute
@@ -25,6 +26,7 @@ from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
+from multigpu.errors import out_of_range
 
 BY_PRODUCTS_FROM = {"cuda": 256}
 """From this width a tall panel is quicker by `cholesky_qr`, which also shares the device with the
@@ -143,6 +145,8 @@ def thin_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
     extra, scaled = backend.empty(2 * n, n, a.dtype), backend.empty(n, n, a.dtype)
     with np.errstate(all="ignore"):
         _by_columns(backend, a, extra)
+    if not (xp.isfinite(a).all() and xp.isfinite(extra).all()):
+        raise out_of_range()
     # Q = I[:, :n] - V T V[top]^H
     q, r = xp.eye(n, m, dtype=a.dtype).T, copied(backend, a[:n], band=UPPER)
     backend.gemm(1, extra[n:], extra[:n], 0, scaled, trans_b="C")
@@ -160,6 +164,9 @@ class Reflections(NamedTuple):
     @classmethod
     def of(cls, grid: Grid, a: Tiled, name: str = "a") -> Reflections:
         matrix, summary, extras = factored(grid, "qr", a, WHOLE, factor_in_place, name=name)
+        # Reflections keep a column's length, so only a matrix that could not be shifted overflows.
+        if not (is_safe(summary.norm, grid.dtype) or (is_finite(matrix) and is_finite(extras))):
+            raise grid.failure(out_of_range())
         summary = summary._replace(diagonal=diagonal_of(matrix))
         return cls(Triangles(matrix, summary, (Sweep(lower=False),)), extras)
 

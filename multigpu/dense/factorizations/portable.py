@@ -139,8 +139,9 @@ def _restored(parts: SavedTriangles, grid: Grid) -> Triangles:
         tiles = Chunked(Tiling.everywhere(shape), grid.dtype, lambda *region: read(region))
         add(Term(tiles, 2.0**by, band=band), a)
 
+    # The entries are not known yet, so they are only ever raised.
     norm = min(parts.norm, sys.float_info.max)
-    shift = int(shifts_for(norm, grid.dtype))
+    shift = max(0, int(shifts_for(norm, norm, grid.dtype)))
     with grid.task("load", "restore", nbytes=a.nbytes):
         if parts.upper:
             restore(parts.lower, (m, k), STRICTLY_LOWER, 0)

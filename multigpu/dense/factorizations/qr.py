@@ -63,7 +63,7 @@ def _solution(
     trans: Trans, least_rcond: float | None, grid: Grid, factored: Factored, given: Tiled
 ) -> Output:
     b = combine(grid, grid.distribution(given.shape, given.tiling()), Term(given))
-    shifts = shift_columns(b, measure(b, "b").sums, factored.summary.norm)
+    shifts = shift_columns(b, measure(b, "b").sums)
     c = factored.times(b, "b", adjoint=True)
     del b
     x, rcond = factored.triangle.solve(c, grid.dtype, trans, least_rcond, shifts)

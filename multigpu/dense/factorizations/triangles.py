@@ -108,7 +108,7 @@ class Triangles(NamedTuple):
             if b is None:
                 add_diagonal(x, 1)
             sums = np.ones(count) if b is None else load(b, "b", x)[:count]
-            shifts = shift_columns(x, _padded(sums, x), self.summary.norm)
+            shifts = shift_columns(x, _padded(sums, x))
         if (zeros := np.flatnonzero(self.summary.diagonal == 0)).size:
             raise grid.failure(SingularMatrixError(zeros[0]))
         probes = probes_for(n, self.summary.norm, dtype) if checks else None
