@@ -1,5 +1,6 @@
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -80,9 +81,12 @@ def test_busy_devices_show_their_utilisation_and_cancel_stops_their_kernels(clus
     n = 8192 if cluster.backend == "cuda" else 400
     a = mg.asarray(da.random.default_rng(0).standard_normal((n, n), chunks=(n, n // 8)))
 
-    def factor_for_ever():
-        while True:
+    begun, deadline = threading.Event(), time.monotonic() + 90
+
+    def factor_until_cancelled():
+        while time.monotonic() < deadline:
             mg.LU(a, block=n // 16).close()
+            begun.set()
 
     def is_busy():
         workers = list(panel._watcher.workers.values())
@@ -90,8 +94,11 @@ def test_busy_devices_show_their_utilisation_and_cancel_stops_their_kernels(clus
         return any(share is None or share > 0.05 for share in shares)  # MIG gives None.
 
     with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(run_operation, cluster._workers, "factoring", 0, factor_for_ever)
-        was_busy = eventually(lambda: is_busy() and not panel._cancel.disabled, 60)
+        work = pool.submit(run_operation, cluster._workers, "factoring", 0, factor_until_cancelled)
+        # The panel may still show earlier work, and Cancel stops only what has begun.
+        was_busy = begun.wait(30) and eventually(
+            lambda: is_busy() and not panel._cancel.disabled, 60
+        )
         cluster._workers.activity.cancel()
     assert was_busy and isinstance(work.exception(), mg.CancelledError)
     assert eventually(lambda: not any(key[0].startswith("lu") for key in stored_keys(cluster)))
