@@ -36,7 +36,7 @@ from multigpu.errors import SingularMatrixError
 Value = TypeVar("Value")
 
 TAIL = 8192
-"""A lone GPU takes about so many last columns as one panel, since cuSOLVER is as fast there."""
+"""A lone GPU takes about so many last columns as one panel, since steps are no faster there."""
 _MOST_WITH_PROBES = 64
 """Beside more right-hand sides, cutting the probes off costs more than a sweep of their own."""
 
@@ -176,7 +176,7 @@ def factored(
     """Factor a checked copy of `band`. Return it, its norm and shift, and what `in_place` gives.
 
     With `blocked_from`, a lone device may take panels wider than a block. In the caller's process
-    one call of cuSOLVER is faster below that order, and one of LAPACK always.
+    the whole matrix is one panel below that order on a GPU, and always on a CPU.
     """
     distribution = _distribution(grid, a.shape, blocked_from)
     matrix = DistributedMatrix.empty(grid, distribution, dtype, band=band)
