@@ -13,6 +13,7 @@ from distributed import get_worker
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import CPU
 from multigpu.dense.blas.combination import combine
+from multigpu.dense.blas.measures import Sizes
 from multigpu.dense.matrix.chunks import Chunked, Operand
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import Distribution
@@ -123,8 +124,7 @@ def run(
 
 
 def _is_finite(backend: Backend, x: Array) -> bool:
-    sums, _, largest = (CPU if isinstance(x, np.ndarray) else backend).sizes(x)
-    return bool(np.isfinite(largest).all() and not np.isnan(sums).any())
+    return Sizes(*(CPU if isinstance(x, np.ndarray) else backend).sizes(x)).are_finite
 
 
 def _room_for(nbytes: int) -> AbstractContextManager[None]:

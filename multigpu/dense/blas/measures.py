@@ -30,6 +30,11 @@ class Sizes(NamedTuple):
     largest: Array
 
     @property
+    def are_finite(self) -> bool:
+        """Whether all entries are. Finite ones can overflow a sum, but cannot make it NaN."""
+        return bool(np.isfinite(self.largest).all() and not np.isnan(self.sums).any())
+
+    @property
     def one_norm(self) -> float:
         return float(self.sums.max(initial=0))
 
@@ -54,8 +59,7 @@ def measure(a: DistributedMatrix, name: str | None = None, stored: Band = WHOLE)
 
 
 def is_finite(a: DistributedMatrix) -> bool:
-    sizes = measure(a)  # Finite entries can overflow a sum, but cannot make it NaN.
-    return bool(np.isfinite(sizes.largest).all() and not np.isnan(sizes.sums).any())
+    return measure(a).are_finite
 
 
 def made_safe(a: DistributedMatrix, norm: float) -> tuple[float, int]:

@@ -85,7 +85,7 @@ def _exponential(grid: Grid, given: Tiled) -> Output:
     n, shape = given.shape[0], given.shape
     a = combine(grid, shape, Term(given))
     sizes = measure(a)
-    if not np.isfinite(sizes.largest).all() or np.isnan(sizes.sums).any():
+    if not sizes.are_finite:
         for slab in a.slabs:
             a.array(slab, write=True)[...] = np.nan
         return Output([a])
