@@ -11,7 +11,7 @@ import numpy as np
 
 import multigpu as mg
 from multigpu.runtime.execution.executor import executor_of
-from multigpu.runtime.execution.placement import place_square
+from multigpu.runtime.execution.placement import place_matrix
 
 
 @cache
@@ -52,7 +52,7 @@ class Matrix(NamedTuple):
     def on_workers(self, block: int | None = None) -> Any:
         """Square, in the layout of the factorizations."""
         resources = executor_of(self.lazy(self[:2])).resources()
-        chunks = self.rows, block or place_square(resources, self.rows, 8 * self.rows**2).block
+        chunks = self.rows, block or place_matrix(resources, self[:2], 8 * self.rows**2).block
         return mg.asarray(self.lazy(chunks), chunks=chunks if block else "auto")
 
     def _strips(self) -> Iterator[Any]:

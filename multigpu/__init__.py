@@ -7,6 +7,7 @@ from multigpu import sparse
 from multigpu.batched.banded import solve_pentadiagonal, solve_tridiagonal
 from multigpu.batched.expm import expm_frechet
 from multigpu.dense.blas.matmul import matmul
+from multigpu.dense.constructors import eye, pairwise
 from multigpu.dense.factorizations.cholesky import Cholesky, cholesky
 from multigpu.dense.factorizations.ldl import LDL
 from multigpu.dense.factorizations.lu import LU, lu
@@ -38,7 +39,8 @@ from multigpu.notebook.trace import trace
 from multigpu.runtime.cluster.cluster import Cluster
 from multigpu.runtime.cluster.connecting import connect
 from multigpu.runtime.cluster.launch import start
-from multigpu.runtime.data.arrays import asarray, to_numpy
+from multigpu.runtime.data.arrays import asarray
+from multigpu.runtime.data.collecting import to_numpy
 
 __version__ = "0.2.0"
 
@@ -65,6 +67,7 @@ __all__ = [
     "eigvalsh",
     "expm",
     "expm_frechet",
+    "eye",
     "integer_nullspace",
     "inv",
     "load",
@@ -72,6 +75,7 @@ __all__ = [
     "lu",
     "matmul",
     "monitor",
+    "pairwise",
     "qr",
     "save",
     "scaling",

@@ -17,7 +17,7 @@ from multigpu.dense.matrix.chunks import Operand
 from multigpu.dense.matrix.distribution import Tiling, whole_columns
 from multigpu.runtime.comm.communicator import Communicator, GridShape, Transport
 from multigpu.runtime.execution.cost_model import Device
-from multigpu.runtime.execution.placement import Placement, Resources, place, place_square
+from multigpu.runtime.execution.placement import Placement, Resources, place, place_matrix
 from multigpu.runtime.monitoring.progress import Progress
 from multigpu.runtime.monitoring.telemetry import Recorder
 
@@ -47,7 +47,7 @@ class Case(NamedTuple):
 
     def tiling(self) -> Tiling:
         """Return the block columns that `mg.asarray` gives, on the ranks of the factorization."""
-        placement = self._with_block(place_square(self._resources(), self.n, self.nbytes))
+        placement = self._with_block(place_matrix(self._resources(), (self.n, self.n), self.nbytes))
         tiling = whole_columns(placement, (self.n, self.n)).tiling()
         return tiling._replace(owners=tiling.owners % len(self.placement().workers))
 
@@ -88,7 +88,7 @@ class Ranks:
         self.size = len(self.placement.workers)
         function = partial(keeping, METHODS[case.method].factor)
         operands = [Operand(self._tiling, DTYPE)]
-        self._job = run.Job(function, self.placement, DTYPE, operands, [], 0, False)
+        self._job = run.Job(function, self.placement, DTYPE, operands, [], 0, 0, False)
 
     def chunks(self, rank: int, make: Callable[[int, int], Array]) -> list[Array]:
         rows, columns = (np.diff(edges).tolist() for edges in self._tiling[:2])

@@ -16,7 +16,9 @@ Array: TypeAlias = Any
 DType: TypeAlias = np.dtype[Any]
 BackendName: TypeAlias = Literal["cpu", "cuda"]
 Trans: TypeAlias = Literal["N", "T", "C"]
-StreamName: TypeAlias = Literal["main", "panel", "update 1", "update 2", "communication"]
+StreamName: TypeAlias = Literal[
+    "main", "panel", "update 1", "update 2", "communication", "upload", "download"
+]
 
 _UNBOUNDED = 2**62
 
@@ -70,6 +72,35 @@ class Memory(NamedTuple):
     free: int
 
 
+class Pinned(NamedTuple):
+    """The bytes of host memory that a process has pinned. Idle ones wait to be used again."""
+
+    used: int
+    idle: int
+
+
+class Host(Protocol):
+    """Host memory that a device reads and writes at the speed of the bus."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, order: Literal["C", "F"]) -> Array:
+        """An array from a pool, which takes it back when no view of it is left."""
+
+    def pin(self, x: Array) -> Callable[[], None]:
+        """Make other memory as fast, until the function that is returned is called."""
+
+    def copy(self, x: Array, *, out: Array) -> Event:
+        """Queue a copy between the host and the device on the current stream, and return its end.
+
+        The host array is kept alive until then. Memory that is not pinned is copied before the
+        call returns.
+        """
+
+    def pinned(self) -> Pinned: ...
+
+    def trim(self, idle_seconds: float) -> None:
+        """Give the system what has been idle in the pool for so long."""
+
+
 class Banded(NamedTuple):
     """Systems with three or five diagonals along `axis`, in operands of one dtype that broadcast.
 
@@ -110,6 +141,7 @@ class Backend(Protocol):
     name: BackendName
     xp: ModuleType
     sparse: Sparse
+    host: Host
 
     # Memory
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cache
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from multigpu.backend.cpu.backend import CpuBackend
-from multigpu.backend.protocol import Array, Backend, is_column_major
+from multigpu.backend.cuda.driver import visible_gpus
+from multigpu.backend.protocol import Array, Backend
 
 if TYPE_CHECKING:
     from multigpu.backend.cuda.backend import CudaBackend
@@ -34,8 +37,14 @@ def _cuda() -> Any:
     return cuda
 
 
+@cache
+def has_gpu() -> bool:
+    """Whether this process could hold a CuPy array."""
+    return bool(find_spec("cupy") and find_spec("nvmath") and visible_gpus())
+
+
 def is_cupy(x: object) -> bool:
-    return type(x).__module__ == "cupy" and type(x).__name__ == "ndarray"
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def gpu_of(x: Any) -> int | None:
@@ -59,12 +68,14 @@ def backend_of(*arrays: Any) -> Backend:
     return cuda_backend(gpus.pop()) if gpus else CPU
 
 
-def to_host(x: Array) -> Array:
-    """`x` as a NumPy array, in the memory order that it has."""
-    if gpu_of(x) is None:
+def to_host(x: Array, *, pinned: bool = False) -> Array:
+    """`x` as a NumPy array, in the memory order that it has.
+
+    Pinned memory is quicker, but is not for the caller's results, since the host cannot swap it.
+    """
+    if (gpu := gpu_of(x)) is None:
         return np.asarray(x)
-    x = backend_of(x).asarray(x)
-    return x.get(order="F" if is_column_major(x) else "C")
+    return cuda_backend(gpu).download(x, pinned=pinned)
 
 
 def overwrite(out: Array, values: Array) -> None:

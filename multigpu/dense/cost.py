@@ -47,6 +47,9 @@ class Cost(NamedTuple):
         copied = sum(
             math.prod(x.tiling.shape) for x in operands if self._copies(x, placement, dtype)
         )
+        others = [x.tiling.shape for x in operands if not x.streamed]
+        if len(operands) == 2 == len(others) + 1 and are_small(placement, dtype, *others, *results):
+            copied = 0  # A product then takes each tile as it is computed.
         # Results are in whole columns, so on several rows of ranks they are copied too.
         entries = self.matrices * rows * columns + given + max(given * (p > 1), copied)
         pivoted, ranks = self.style == "pivoted" or (self.style == "tall" and q > 1), p * q
@@ -65,9 +68,14 @@ class Cost(NamedTuple):
     def _copies(self, operand: Operand, placement: Placement, dtype: DType) -> bool:
         if self.matrices:
             return False
-        if operand.dtype != dtype or placement.grid[0] > 1:
+        if operand.streamed or operand.dtype != dtype or placement.grid[0] > 1:
             return True
         if self.style == "in place" or placement.grid[1] == 1:
             return False
         own, wanted = operand.tiling, whole_columns(placement, operand.tiling.shape).tiling()
         return own.columns != wanted.columns or bool((own.owners != wanted.owners).any())
+
+
+def are_small(placement: Placement, dtype: DType, *shapes: tuple[int, int]) -> bool:
+    """Whether every rank can hold these matrices whole, beside its other work."""
+    return 8 * dtype.itemsize * sum(map(math.prod, shapes)) <= placement.capacity

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +49,8 @@ class Job(NamedTuple):
     results: Sequence[tuple[Distribution, DType]]
     need: int
     """The bytes that each rank allocates at most."""
+    buffers: int
+    """The part of that which it needs beside its slabs, if it pages them."""
     crowded: bool
     """Whether what the workers store must first make room."""
 
@@ -104,17 +106,20 @@ def run(
     resident = sum(slab.device.nbytes for slab in kept if slab.device is not None)
     need = job.need + sum(slab.host.nbytes for slab in kept if slab.host is not None)
     room = max(0, job.placement.capacity - resident)
-    # The ranks must agree, since paging changes the order of their collectives.
-    paged = job.crowded and communicator.allreduce(np.array([int(need > room)]), largest=True)[0]
-    with _room_for(min(need, room)) if job.crowded else nullcontext():
-        grid = Grid(backend, communicator, job.placement, job.dtype, room if paged else None)
+    budget = None
+    if job.crowded:  # The ranks must agree, since paging changes the order of their collectives.
+        paged, least = communicator.allreduce(np.array([int(need > room), -room]), largest=True)
+        budget = int(max(-least - job.buffers, -least // 2)) if paged else None
+    grid = Grid(backend, communicator, job.placement, job.dtype, budget)
+    with _room_for(min(need, room)) if job.crowded else nullcontext(), closing(grid.pager):
         args = [_mapped(state.value, lambda a: a.attached(grid))] if state else []
-        args += [x.opened(grid.rank, own) for x, own in zip(job.operands, chunks, strict=True)]
+        args += [x.opened(grid, own) for x, own in zip(job.operands, chunks, strict=True)]
         results, note, keep, finite = job.function(grid, *args)
         waiting, handed = list(results), []
         del args, results
         for distribution, dtype in job.results:
             handed.append(_chunks(grid, waiting.pop(0), distribution, dtype))
+        _mapped(keep, lambda a: grid.pager.flush(a.slabs))
         state = None if keep is None else State.of(keep, on_host=grid.paged)
     overflowed = bool(finite) and not all(_is_finite(backend, x) for x in handed[0] or ())
     flops, overflows = grid.world.allreduce(np.array([grid.counter.flops, overflowed], float))
@@ -145,10 +150,9 @@ def _chunks(
         result = combine(grid, distribution, term, dtype=dtype, task="extract")
     if not grid.paged:
         return [result.array(slab) for slab in result.slabs]
-    for slab in result.slabs:
-        if slab.device is None and slab.host is None:
-            slab.host = np.zeros(slab.shape, dtype, order="F")
-    return [slab.on_host().host for slab in result.slabs]
+    grid.pager.flush(result.slabs)
+    saved = [slab.shared(on_host=True) for slab in result.slabs]
+    return [np.zeros(x.shape, dtype, "F") if x.host is None else x.host for x in saved]
 
 
 @named("chunk")

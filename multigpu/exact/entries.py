@@ -15,7 +15,7 @@ from scipy.sparse import issparse
 from multigpu.backend.protocol import Array
 from multigpu.backend.select import gpu_of
 from multigpu.exact.sizes import check_shape
-from multigpu.runtime.data.arrays import to_numpy
+from multigpu.runtime.data.collecting import to_numpy
 from multigpu.runtime.data.operands import as_operand, is_dask
 from multigpu.runtime.execution.executor import Executor, executor_of
 from multigpu.runtime.monitoring.warning import warn

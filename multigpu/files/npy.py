@@ -106,7 +106,9 @@ class NpyTarget:
 
     def write(self, region: Region, block: Array, notes: Notes) -> Notes:
         def put(piece: Region) -> None:
-            x = to_host(block[within(piece, region)]).astype(self.header.dtype, copy=False)
+            x = to_host(block[within(piece, region)], pinned=True).astype(
+                self.header.dtype, copy=False
+            )
             x = np.asarray(x, order="F" if self.header.column_major else "C")
             rows, where, part = self.header.as_rows(descriptor, piece, x)
             rows.write(where, part)

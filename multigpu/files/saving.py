@@ -17,7 +17,7 @@ from multigpu.dense.factorizations.factor import Factor
 from multigpu.files import factors, folder, formats, matrix_market, npy, output, table
 from multigpu.files.blocks import write_blocks
 from multigpu.files.zarr_writer import ZarrTarget, evenly_chunked
-from multigpu.runtime.data.arrays import to_numpy
+from multigpu.runtime.data.collecting import to_numpy
 from multigpu.runtime.data.operands import as_operand
 
 _WIDEST = {"b": np.int64, "i": np.int64, "u": np.uint64, "f": np.float64, "c": np.complex128}

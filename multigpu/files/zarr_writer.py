@@ -84,7 +84,9 @@ class ZarrTarget:
         import zarr
 
         def put(piece: Region) -> tuple[tuple[int, ...], int]:
-            x = to_host(block[chunking.within(piece, region)]).astype(self._dtype, copy=False)
+            x = to_host(block[chunking.within(piece, region)], pinned=True).astype(
+                self._dtype, copy=False
+            )
             encoded: dict[str, Any] = {}
             store = zarr.storage.StorePath(zarr.storage.MemoryStore(encoded))
             array = zarr.AsyncArray(self._metadata, store, {"write_empty_chunks": True})

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import logging
+import math
 import pickle
 import re
 import time
@@ -19,6 +20,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from dask._task_spec import convert_legacy_graph, cull
 from dask.layers import ArrayBlockwiseDep
 from dask.task_spec import DataNode, GraphNode, Task
 from distributed import Client, Scheduler, SchedulerPlugin, Worker
@@ -76,6 +78,24 @@ def arguments_of(node: object) -> Iterator[object]:
         yield from node.args
     else:
         yield node
+
+
+def tasks_of(array: Any) -> dict[Any, Any]:
+    """Return a Dask array's tasks by key, each with its `dependencies`."""
+    return convert_legacy_graph(dict(array.dask))
+
+
+def culled(tasks: dict[Any, Any], key: object) -> dict[Any, Any]:
+    """Return the tasks that one result needs."""
+    return cull(tasks, [key])
+
+
+def chunk_bytes(array: Any, key: Any) -> int:
+    """Return the size of a task's result if it is a chunk of an array that this one is made of."""
+    layer = array.dask.layers.get(key[0]) if isinstance(key, tuple) else None
+    about = getattr(layer, "collection_annotations", None) or {}
+    nbytes = math.prod(about["chunksize"]) * about["dtype"].itemsize if "chunksize" in about else 0
+    return 0 if math.isnan(nbytes) else int(nbytes)
 
 
 def recipient_of(context: Mapping[str, Any] | None) -> str | None:

@@ -9,6 +9,7 @@ import pytest
 import scipy.linalg
 
 import multigpu as mg
+from multigpu.backend.cpu.host import CpuHost
 from multigpu.dense.matrix import paging
 from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.memory_budget import MemoryBudget
@@ -44,8 +45,8 @@ def peaks(monkeypatch):
         return array
 
     monkeypatch.setattr(paging.Pager, "fetch", counted)
-    # On the CPU the two copies of a slab would be one array, which would hide a lost write.
-    monkeypatch.setattr(paging, "to_host", lambda x: np.array(x, order="F"))
+    # Memory from the pool holds anything, and a part of it that is never saved must show.
+    monkeypatch.setattr(CpuHost, "empty", lambda self, *form: np.full(form[0], np.nan, *form[1:]))
     return most
 
 
@@ -158,7 +159,7 @@ def test_a_device_holds_a_third_of_its_share(peaks, grid):
         for factor in (mg.Cholesky, mg.LU, mg.QR):
             peaks.clear()
             with factor(a, block=2) as f:
-                assert room / 2 < max(peaks.values()) <= room
+                assert room / 3 < max(peaks.values()) <= room  # Buffers take up to half.
                 for sides in (b, b[:, 0]):
                     assert backward_error(matrix, f.solve(sides), sides) < n * eps(float)
 
@@ -212,9 +213,9 @@ def test_what_fits_no_device_is_spread_without_being_asked(team, monkeypatch):
 
 def test_spilling_makes_room_up_to_the_host_s_memory():
     room = MemoryBudget(capacity=50, free=20, with_spilling=100)
-    assert room.refusal(90, 10, "w") is None
-    refusals = [room.refusal(*need, "w") for need in ((110, 10), (90, 30), (90, None))]
-    assert [(r.needed, r.free) for r in refusals] == [(110, 100), (30, 20), (90, 20)]
+    assert room.refusal(90, 0, "w") is None and room.refusal(50, 10, "w") is None
+    refusals = [room.refusal(*need, "w") for need in ((110, 0), (90, 10), (50, 30), (90, None))]
+    assert [(r.needed, r.free) for r in refusals] == [(110, 100), (90, 50), (30, 20), (90, 20)]
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import pytest
 from distributed import futures_of
 
 import multigpu as mg
+from multigpu.backend.select import is_cupy
 from tests.support import definite, random
 from tests.work import beyond_memory, lines_run
 
@@ -36,15 +37,30 @@ def test_any_chunks_to_any_other(lazy, order):
     assert np.array_equal(mg.to_numpy(moved), x)
 
 
-def test_data_too_large_for_a_graph_is_sent_to_the_workers(cluster):
-    x = random((1500, 700))
-    assert np.array_equal(mg.to_numpy(mg.asarray(x)), x)
+def test_several_arrays_come_at_once(lazy):
+    x = random((6, 4))
+    placed, calls = lazy.put(x), []
+    found = mg.to_numpy(placed + 1, placed.sum(), x, [1, 2])
+    assert type(found) is tuple and {type(y) for y in found} == {np.ndarray}
+    assert all(map(np.allclose, found, (x + 1, x.sum(), x, [1, 2])))
+    if not lazy.cluster:  # What they share is computed once.
+        shared = placed.map_blocks(lambda chunk: calls.append(chunk) or chunk, meta=placed._meta)
+        mg.to_numpy(shared + 1, shared * 2)
+        assert len(calls) == placed.npartitions
+
+
+def test_a_tuple_of_arrays_gives_a_tuple_and_one_of_numbers_an_array(place):
+    a, b = random((5, 2)), random(5)
+    found, expected = mg.to_numpy(mg.lstsq(place.put(a), b)), np.linalg.lstsq(a, b)
+    assert isinstance(found, tuple) and found[2] == 2 and np.allclose(found[0], expected[0])
+    assert type(found[0]) is np.ndarray
+    assert mg.to_numpy(((1, 2), (3, 4))).shape == (2, 2) and mg.to_numpy(()).shape == (0,)
 
 
 def test_a_lazy_array_is_computed_onto_the_devices(cluster):
     placed = mg.asarray(da.arange(24, chunks=5).reshape(4, 6) * 2)
-    kinds = cluster.client.map(lambda x: type(x).__module__, futures_of(placed))
-    assert set(cluster.client.gather(kinds)) == {"cupy" if cluster.backend == "cuda" else "numpy"}
+    kinds = cluster.client.map(is_cupy, futures_of(placed))
+    assert set(cluster.client.gather(kinds)) == {cluster.backend == "cuda"}
     assert np.array_equal(mg.to_numpy(placed + 1), np.arange(24).reshape(4, 6) * 2 + 1)
 
 

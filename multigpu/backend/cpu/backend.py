@@ -27,8 +27,18 @@ from multigpu.backend.cpu import (
     spectra,
     stacks,
 )
+from multigpu.backend.cpu.host import CpuHost
 from multigpu.backend.cpu.sparse import CpuSparse
-from multigpu.backend.protocol import Array, BackendName, Event, Memory, Span, StreamName, Timer
+from multigpu.backend.protocol import (
+    Array,
+    BackendName,
+    Event,
+    Host,
+    Memory,
+    Span,
+    StreamName,
+    Timer,
+)
 from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
 
@@ -47,6 +57,7 @@ class CpuBackend:
     name: BackendName = "cpu"
     xp: ModuleType = np
     sparse: Sparse = CpuSparse()
+    host: Host = CpuHost()
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)

@@ -24,15 +24,15 @@ from multigpu.backend.cuda import (
     nvml,
     reductions,
     stacks,
-    staging,
     svd,
 )
 from multigpu.backend.cuda.claim import Claim, is_broken
 from multigpu.backend.cuda.handles import is_tf32_sound
+from multigpu.backend.cuda.host import HOST
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.sparse import CudaSparse
 from multigpu.backend.cuda.streams import Streams, record, wait_for
-from multigpu.backend.protocol import Array, BackendName, Memory, Svd, Trans
+from multigpu.backend.protocol import Array, BackendName, Host, Memory, Svd, Trans
 from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
 
@@ -51,6 +51,7 @@ def on_device(device: int | None = None) -> CudaBackend:
 class CudaBackend:
     name: BackendName = "cuda"
     xp: ModuleType = cupy
+    host: Host = HOST
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
@@ -127,14 +128,18 @@ class CudaBackend:
 
     def asarray(self, x: Array) -> Array:
         if isinstance(x, cupy.ndarray):
-            return x
+            return x if type(x) is cupy.ndarray else x.view(cupy.ndarray)
         with cupy.cuda.Device(self.device):
             if isinstance(x, np.ndarray | np.generic):
-                return staging.upload(x)
+                return HOST.upload(x)
             # DLPack cannot carry the flags by which PyTorch defers a conjugation or a negation.
             for resolve in ("resolve_conj", "resolve_neg"):
                 x = getattr(x, resolve)() if hasattr(x, resolve) else x
             return cupy.from_dlpack(x)
+
+    def download(self, x: Array, *, pinned: bool = False) -> Array:
+        with cupy.cuda.Device(self.device):
+            return HOST.download(self.asarray(x), pinned=pinned)
 
     def task(self) -> Claim:
         return Claim(self.device, self._lock, self._streams, self.explain)

@@ -13,6 +13,7 @@ from multigpu.backend.cuda.handles import Handles
 from multigpu.backend.protocol import Event, Span, StreamName
 
 _URGENT = "panel", "communication"
+_WITH_HANDLES = "panel", "update 1", "update 2"
 _HIGHEST_PRIORITY = -100  # The driver clamps it to the device's range.
 
 
@@ -84,7 +85,7 @@ class Streams:
             for name in get_args(StreamName):
                 stream = urgent_stream() if name in _URGENT else cupy.cuda.Stream(non_blocking=True)
                 self._streams[name], self._names[stream.ptr] = stream, name
-                if name not in ("main", "communication"):
+                if name in _WITH_HANDLES:
                     self._handles[stream.ptr] = Handles()
 
     def make_handles(self) -> None:

@@ -53,30 +53,32 @@ def conformed(grid: Grid, term: Term, distribution: Distribution) -> Distributed
         if isinstance(a, DistributedMatrix) and (term.trans, a.distribution) == ("N", distribution):
             return a
         pins_slabs = grid.paged and isinstance(a, DistributedMatrix)
-        if not pins_slabs and (views := in_place(grid, term, distribution)) is not None:
+        if (
+            not (pins_slabs or a.streamed)
+            and (views := in_place(grid, term, distribution)) is not None
+        ):
             return views
     return combine(grid, distribution, term)
 
 
 def add(term: Term, out: DistributedMatrix) -> None:
     for (rows, columns), piece in pieces(term, out):
-        out.backend.add(
-            piece,
-            out=out.view(rows, columns, write=True),
-            scale=np.asarray(term.scale, float)[columns] if np.ndim(term.scale) else term.scale,
-            band=term.band.seen_from(rows.start, columns.start),
-            conjugate=term.trans == "C",
-        )
+        with out.patch(rows, columns) as target:
+            out.backend.add(
+                piece,
+                out=target,
+                scale=np.asarray(term.scale, float)[columns] if np.ndim(term.scale) else term.scale,
+                band=term.band.seen_from(rows.start, columns.start),
+                conjugate=term.trans == "C",
+            )
 
 
 def add_diagonal(a: DistributedMatrix, values: Any, below: int = 0) -> None:
     for rows, columns in a.diagonal_blocks(below):
-        block, own = (
-            a.view(rows, columns, write=True),
-            values[columns] if np.ndim(values) else values,
-        )
-        index = a.backend.xp.arange(len(block))
-        block[index, index] += a.backend.asarray(np.full(len(block), own, a.dtype))
+        own = values[columns] if np.ndim(values) else values
+        with a.patch(rows, columns) as block:
+            index = a.backend.xp.arange(len(block))
+            block[index, index] += a.backend.asarray(np.full(len(block), own, a.dtype))
 
 
 def load(source: Tiled, name: str, out: DistributedMatrix, band: Band = WHOLE) -> Array:
@@ -152,12 +154,13 @@ def on_host(a: DistributedMatrix, columns: slice | None = None) -> Array:
 
 def _copy(term: Term, out: DistributedMatrix, sums: Array = None) -> None:
     for (rows, columns), piece in pieces(term, out):
-        out.backend.copy(
-            piece,
-            out=out.view(rows, columns, write=True),
-            band=term.band.seen_from(rows.start, columns.start),
-            sums=None if sums is None else sums[columns],
-        )
+        with out.patch(rows, columns, replaces=True) as target:
+            out.backend.copy(
+                piece,
+                out=target,
+                band=term.band.seen_from(rows.start, columns.start),
+                sums=None if sums is None else sums[columns],
+            )
 
 
 def _is_plain(term: Term) -> bool:

@@ -18,7 +18,8 @@ from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.dense.run import Output
 from multigpu.errors import overflow
-from multigpu.runtime.data.arrays import finished, to_numpy
+from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.collecting import to_numpy
 from multigpu.runtime.data.operands import as_operand
 from multigpu.runtime.execution.placement import LOPSIDED
 from multigpu.runtime.execution.retry import one_operation

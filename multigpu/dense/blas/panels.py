@@ -73,16 +73,30 @@ def panel_of(
     lower: bool = True,
     extras: DistributedMatrix | None = None,
     write: bool = False,
+    below: int | None = None,
 ) -> Panel:
-    """Return views of a panel, on the ranks that hold it. On the others it has no entries."""
-    rest = slice(span.stop, len(a)) if lower else slice(0, span.start)
+    """Return views of a panel, on the ranks that hold it. On the others it has no entries.
+
+    With `below`, the diagonal block is left out, and the rest starts in that row.
+    """
+    rest = slice(below or span.stop, len(a)) if lower else slice(0, span.start)
     rows, entries = [a.rows.within(each, a.p) for each in (span, rest)], [None] * 3
     if a.columns.owner(span.start) == a.q:
         columns = a.columns.within(span, a.q)
-        entries[:2] = (a.local(each, columns, write=write) for each in rows)
+        entries[0] = a.local(rows[0], columns, write=write) if below is None else None
+        entries[1] = a.local(rows[1], columns, write=write)
         entries[2] = None if extras is None else extra_of(extras, span, write=write)
     where = a.backend, a.communicator.column, span, a.rows.owner(span.start)
     return Panel(*where, entries[0], entries[1], rows[0], rows[1], entries[2])
+
+
+def prefetch_panel(
+    a: DistributedMatrix, span: slice, rows: slice, extras: DistributedMatrix | None = None
+) -> None:
+    """Start to bring these rows of a panel from the host, if that is where it is."""
+    if extras is not None:
+        extras.prefetch(slice(0, len(extras)), span)
+    a.prefetch(rows, span)
 
 
 def broadcast_panel(
@@ -91,16 +105,17 @@ def broadcast_panel(
     *,
     lower: bool = True,
     extras: DistributedMatrix | None = None,
-    diagonal: bool = True,
+    below: int | None = None,
 ) -> Panel:
-    """Send a panel along the grid's rows, in one message. Its `diagonal` block may be left out."""
-    panel, root = panel_of(a, span, lower=lower, extras=extras), a.columns.owner(span.start)
+    """Send a panel along the grid's rows, in one message. The options are those of `panel_of`."""
+    panel = panel_of(a, span, lower=lower, extras=extras, below=below)
+    root = a.columns.owner(span.start)
     if a.columns.parts == 1:
         return panel
     width = span.stop - span.start
     heights = {
         "rest": panel.beside_rest.stop - panel.beside_rest.start,
-        "diagonal": width * (diagonal and panel.has_diagonal),
+        "diagonal": width * (below is None and panel.has_diagonal),
         "extra": 0 if extras is None else extras.height // extras.columns.edges[1] * width,
     }
     buffer, start, parts = a.backend.xp.empty(sum(heights.values()) * width, a.dtype), 0, {}

@@ -11,16 +11,20 @@ _BUFFER_BYTES = 2**29
 
 
 class RowMoves:
-    """Plans how each row in `sources` becomes the row at the same place in `targets`."""
+    """Plans how each row in `sources` becomes the row at the same place in `targets`.
 
-    def __init__(self, a: DistributedMatrix, sources: Array, targets: Array) -> None:
+    The columns that it is then given start in row `top`.
+    """
+
+    def __init__(self, a: DistributedMatrix, sources: Array, targets: Array, top: int = 0) -> None:
         sources, targets = moves = np.stack([sources, targets])[:, sources != targets]
         self._backend, self._column = a.backend, a.communicator.column
         self._widest = max(1, _BUFFER_BYTES // (a.dtype.itemsize * max(1, len(sources))))
         if self._column.size == 1:
-            self._leaving, self._arriving = a.backend.asarray(np.ascontiguousarray(moves))
+            self._leaving, self._arriving = a.backend.asarray(np.ascontiguousarray(moves - top))
             return
-        (senders, receivers), (sources, targets) = a.rows.locate(moves)
+        (senders, receivers), places = a.rows.locate(moves)
+        sources, targets = places - a.rows.local(top, a.p)
         self._leaving, self._to = self._grouped(sources, receivers, senders == a.p)
         self._arriving, self._from = self._grouped(targets, senders, receivers == a.p)
 

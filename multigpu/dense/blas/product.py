@@ -10,10 +10,13 @@ from __future__ import annotations
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
+
 from multigpu.backend.entries import copied
 from multigpu.backend.protocol import Array, Backend, Trans
-from multigpu.dense.blas.combination import combine, conformed
+from multigpu.dense.blas.combination import combine, conformed, on_host
 from multigpu.dense.blas.steps import Piece, steps_over
+from multigpu.dense.cost import are_small
 from multigpu.dense.matrix.chunks import Chunked
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import Axis, Distribution, rows_as_they_lie
@@ -29,6 +32,14 @@ def product(
     (m, k), n = left.shape, right.shape[1]
     if not (m and n and k):
         return combine(grid, (m, n))
+    for large, other in ((left, right), (right, left)):
+        shapes = other.shape, (m, n)
+        if (
+            large.matrix.streamed
+            and large.trans == "N"
+            and are_small(grid.placement, grid.dtype, *shapes)
+        ):
+            return _by_tiles(grid, large, other, on_left=large is left)
     larger = left.tiling() if m >= n else right.tiling().T
     small = 4 * grid.size * m * n <= k * max(m, n)
     if grid.placement.whole:
@@ -52,10 +63,16 @@ def _summa(grid: Grid, left: Term, right: Term, distribution: Distribution) -> D
     edges = {*across.edges, *down.edges, *(a.column_cuts if grid.size == 1 else ())}
     if not grid.placement.whole:  # Each step shows progress, and is a chance to cancel.
         edges.update(range(0, k, block))
-    for step in steps_over(c, "matmul", [slice(*ends) for ends in pairwise(sorted(edges))]):
+    spans = [slice(*ends) for ends in pairwise(sorted(edges))]
+
+    def prefetch(number: int, columns: slice) -> None:
+        b.prefetch(spans[number], columns)
+        a.prefetch(slice(0, len(a)), spans[number])
+
+    for step in steps_over(c, "matmul", spans, prefetch):
         with step.task("broadcast"):
             of_a = None if by_rows and columns.parts == 1 else _block_column(a, step.span)
-            of_b = None if rows.parts == 1 else _block_row(b, step.span)
+            of_b = None if rows.parts == 1 else _block_row(b, step.span, step.trailing)
         step.update(partial(_accumulate, a, b, of_a, of_b, step.span))
     return c
 
@@ -70,12 +87,15 @@ def _block_column(a: DistributedMatrix, span: slice) -> Array:
     return a.communicator.row.broadcast(buffer, root)
 
 
-def _block_row(b: DistributedMatrix, span: slice) -> Array:
+def _block_row(b: DistributedMatrix, span: slice, wanted: slice) -> Array:
+    """Return a local block row, of which only the columns of this round are filled."""
     root = b.rows.owner(span.start)
     buffer = b.backend.packed(span.stop - span.start, b.column_cuts[-1], b.dtype)
     for columns in b.own_columns if root == b.p else ():
-        b.backend.copy(b.view(span, columns), out=buffer[:, b.columns.within(columns, b.q)])
-    return b.communicator.column.broadcast(buffer, root)
+        if wanted.start <= columns.start < wanted.stop:
+            b.backend.copy(b.view(span, columns), out=buffer[:, b.columns.within(columns, b.q)])
+    b.communicator.column.broadcast(buffer[:, b.columns.within(wanted, b.q)], root)
+    return buffer
 
 
 def _accumulate(
@@ -103,8 +123,29 @@ def _by_inner(grid: Grid, left: Term, right: Term, inner: Axis) -> DistributedMa
         with grid.task("matmul", "partial"):
             x, y = a.local(slice(0, m), slice(*ends)), b.local(slice(*ends), slice(0, n))
             multiply(grid.backend, x, y, 1, total)
+    return _summed(grid, total)
+
+
+def _by_tiles(grid: Grid, large: Term, other: Term, *, on_left: bool) -> DistributedMatrix:
+    """Every rank has the small factor, and multiplies each of its tiles as it is computed."""
+    backend, (rows, columns, owners) = grid.backend, large.tiling()
+    x = backend.asarray(on_host(combine(grid, other.shape, other)))
+    shape = (rows[-1], x.shape[1]) if on_left else (len(x), columns[-1])
+    total = backend.xp.zeros(shape, grid.dtype, order="F")
+    for i, j in np.argwhere(owners == grid.rank).tolist():
+        down, across = slice(*rows[i : i + 2]), slice(*columns[j : j + 2])
+        with grid.task("matmul", "partial"):
+            tile = backend.asarray(large.piece((down, across))).astype(grid.dtype, copy=False)
+            if tile.size and on_left:
+                multiply(backend, tile, x[across], 1, total[down])
+            elif tile.size:
+                multiply(backend, x[:, down], tile, 1, total[:, across])
+    return _summed(grid, total)
+
+
+def _summed(grid: Grid, total: Array) -> DistributedMatrix:
     with grid.task("matmul", "total", nbytes=total.nbytes):
-        return combine(grid, (m, n), Term(Chunked.replicated(grid.world.allreduce(total))))
+        return combine(grid, total.shape, Term(Chunked.replicated(grid.world.allreduce(total))))
 
 
 def multiply(backend: Backend, a: Array, b: Array, beta: int, out: Array) -> None:

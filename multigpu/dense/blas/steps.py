@@ -5,8 +5,7 @@ stream, and updates on two others, so the next panel is factored and sent during
 The ranks that hold that panel postpone their own update, since the others wait for them, and a
 panel's many small kernels take several times as long beside large products.
 
-A matrix beyond the devices' memory is taken in rounds of columns. The earlier panels first stream
-past each round, since a plain right-looking step would move the whole matrix every time.
+A matrix beyond the devices' memory is taken in the rounds of `rounds`, one step at a time.
 """
 
 from __future__ import annotations
@@ -19,6 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu.backend.protocol import Array, Event, StreamName
+from multigpu.dense.blas.panels import prefetch_panel
+from multigpu.dense.blas.rounds import make_way, rounds_of
 from multigpu.dense.matrix.distributed import DistributedMatrix, overlap
 from multigpu.runtime.monitoring.telemetry import Drawing
 
@@ -97,7 +98,7 @@ class Step:
             queue = self.a.backend.stream(stream, after=after, keep=self._keep)
         with queue as end, self.a.grid.task(self._operation, name, self.number, nbytes):
             yield
-        self._ends.append(end)
+        self._ends.append(self.a.backend.record() if self.a.grid.paged else end)
 
     def update(self, apply: Apply, prepare: Prepare | None = None) -> None:
         """Call ``apply(x, piece, prepare(x, piece))`` for each piece, the next panel's first.
@@ -178,24 +179,34 @@ def panels_of(a: DistributedMatrix) -> list[slice]:
     return [slice(lo, min(hi, length)) for lo, hi in pairwise(a.columns.edges) if lo < length]
 
 
-def factorization_steps(a: DistributedMatrix, operation: str, *, lower: bool) -> Iterator[Step]:
+def factorization_steps(
+    a: DistributedMatrix, operation: str, *, lower: bool, extras: DistributedMatrix | None = None
+) -> Iterator[Step]:
     """Yield the steps of a right-looking factorization of `a`, with a look-ahead of one."""
     panels, loop = panels_of(a), _Loop(a, overlaps=len(a.columns.owners) > 1)
     unchecked: list[Step] = []
-    for columns in _rounds(a):
-        for k, span in enumerate(span for span in panels if span.start < columns.stop):
+    for columns, following in rounds_of(a, lower=lower):
+        own = [span for span in panels if span.start < columns.stop]
+        for k, span in enumerate(own):
             trailing = slice(max(span.stop, columns.start), columns.stop)
             step = loop.begin(operation, k, span, trailing)
             step.is_new, step.ahead = span.start >= columns.start, panels[k : k + 2][-1].stop
             if a.columns.parts > 1 and span.stop < step.ahead < trailing.stop:
                 step.postpones = a.columns.owner(span.stop) == a.q
+            for earlier in () if step.is_new else own[k : k + 2]:
+                if earlier.start < columns.start:
+                    top = columns.start if lower else earlier.start
+                    prefetch_panel(a, earlier, slice(top, len(a)), extras)
             yield step
+            if step.is_new:
+                make_way(a, span, following, extras)
             if step.is_new:
                 unchecked.append(step)
                 _draw(a, lower, finished=k + 1)
             if len(unchecked) > _STEPS_UNCHECKED + STEPS_IN_FLIGHT:
                 _confer(a, lower, unchecked[:-STEPS_IN_FLIGHT])
                 del unchecked[:-STEPS_IN_FLIGHT]
+        make_way(a, columns, following)
     loop.end()
     _confer(a, lower, unchecked)
 
@@ -215,14 +226,26 @@ def _confer(a: DistributedMatrix, lower: bool, finished: Sequence[Step]) -> None
         raise a.grid.failure(errors.pop(min(errors)))
 
 
-def steps_over(x: DistributedMatrix, operation: str, spans: Sequence[slice]) -> Iterator[Step]:
-    """Yield a step that updates all of `x` for each panel of another matrix."""
+def steps_over(
+    x: DistributedMatrix,
+    operation: str,
+    spans: Sequence[slice],
+    prefetch: Callable[[int, slice], None],
+) -> Iterator[Step]:
+    """Yield a step that updates all of `x` for each panel of another matrix.
+
+    ``prefetch(k, columns)`` starts to bring from the host what step k reads for those columns.
+    """
     loop = _Loop(x, overlaps=x.grid.size > 1 or len(x.slabs) > 1)
-    for columns in _rounds(x):
+    for columns, following in rounds_of(x):
         for k, span in enumerate(spans):
             step = loop.begin(operation, k, span, columns)
             step.ahead = 0
+            for number in range(len(spans))[k : k + 2] if x.grid.paged else ():
+                prefetch(number, columns)
             yield step
+        if following:
+            make_way(x, columns, following)
     loop.end()
 
 
@@ -243,16 +266,6 @@ class _Loop:
     def end(self) -> None:
         while self._flying:
             self._flying.pop(0).wait()
-
-
-def _rounds(a: DistributedMatrix) -> list[slice]:
-    """Return runs of columns that fill half of each device, so that panels can pass them."""
-    columns, grid = a.columns, a.grid
-    if not grid.paged:
-        return [slice(0, columns.size)]
-    each = a.dtype.itemsize * max(1, a.rows.local(len(a), 0) * columns.edges[1])
-    count = columns.parts * max(1, grid.placement.capacity // (2 * each))
-    return [slice(*ends) for ends in pairwise([*columns.edges[:-1:count], columns.size])]
 
 
 def _draw(a: DistributedMatrix, lower: bool, finished: int) -> None:

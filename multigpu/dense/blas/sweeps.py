@@ -12,7 +12,7 @@ from functools import partial
 
 from multigpu.backend.exponents import lifted_trsm
 from multigpu.backend.protocol import WHOLE, Array, DType, Trans
-from multigpu.dense.blas.panels import Panel, broadcast_panel, panel_of
+from multigpu.dense.blas.panels import Panel, broadcast_panel, panel_of, prefetch_panel
 from multigpu.dense.blas.steps import Piece, panels_of, steps_over
 from multigpu.dense.matrix.distributed import DistributedMatrix, blocks_per_slab
 from multigpu.dense.matrix.distribution import Axis, Distribution
@@ -95,7 +95,8 @@ def substitute(
     if len(x.columns.owners) == 1:
         _travel(a, passes, x, extras)
         return
-    for step in steps_over(x, "solve", [span for _, span in passes]):
+    spans = [span for _, span in passes]
+    for step in steps_over(x, "solve", spans, lambda k, _: _prefetch(a, *passes[k], extras)):
         sweep = passes[step.number][0]
         with step.task("broadcast"):
             panel = broadcast_panel(a, step.span, lower=sweep.lower, extras=extras)
@@ -103,6 +104,14 @@ def substitute(
         first = max(step.trailing.start, sweep.first_column(step.span))
         step.trailing = slice(min(first, step.trailing.stop), step.trailing.stop)
         step.update(partial(sweep.apply, panel), partial(sweep.prepare, panel))
+
+
+def _prefetch(
+    a: DistributedMatrix, sweep: Sweep, span: slice, extras: DistributedMatrix | None
+) -> None:
+    prefetch_panel(
+        a, span, slice(span.start, len(a)) if sweep.lower else slice(0, span.stop), extras
+    )
 
 
 def _travel(
@@ -123,6 +132,8 @@ def _travel(
         return to
 
     for number, (sweep, span) in enumerate(passes):
+        for coming in passes[number : number + 1 + a.columns.parts] if a.grid.paged else ():
+            _prefetch(a, *coming, extras)
         holder = pass_on(a.columns.owner(span.start))
         if holder == a.q:
             with a.grid.task("solve", "advance", number):

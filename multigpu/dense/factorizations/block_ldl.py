@@ -45,13 +45,13 @@ def factor(grid: Grid, given: Tiled, mirror: Mirror) -> tuple[Triangles, Distrib
 def factor_in_place(mirror: Mirror, a: DistributedMatrix) -> tuple[DistributedMatrix, Array]:
     """Return the blocks of D, and the pivots within them."""
     blocks, pivots = extras_for(a, squares=1), np.arange(len(a))
-    for step in factorization_steps(a, "ldl", lower=True):
+    for step in factorization_steps(a, "ldl", lower=True, extras=blocks):
         k = step.span
         # D[k] = A[k, k], and L[k+1:, k] = A[k+1:, k] D[k]^-1
         step.factor(partial(_factor_panel, mirror, blocks, pivots))
         with step.task("broadcast"):
             a.grid.world.broadcast(pivots[k], a.rank_of(k.start, k.start))
-            left = broadcast_panel(a, k, extras=blocks, diagonal=False)
+            left = broadcast_panel(a, k, extras=blocks, below=step.trailing.start)
             right = broadcast_mirror(a, left, step.trailing, mirror)
         # A[k+1:, k+1:] -= L[k+1:, k] D[k] op(L[k+1:, k])
         step.update(partial(_update, left, right))

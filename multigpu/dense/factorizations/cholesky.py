@@ -46,7 +46,7 @@ def factor_in_place(a: DistributedMatrix, *, rough: bool = False) -> None:
         if step.span.stop == len(a):
             continue
         with step.task("broadcast"):
-            left = broadcast_panel(a, step.span, diagonal=False)
+            left = broadcast_panel(a, step.span, below=step.trailing.start)
             right = broadcast_mirror(a, left, step.trailing, "C")
             adjoint = conjugated(a.backend, left.rest.T) if rough else None
         # A[k+1:, k+1:] -= L[k+1:, k] L[k+1:, k]^H

@@ -67,11 +67,11 @@ class Reflection(Sweep):
 def factor_in_place(a: DistributedMatrix) -> DistributedMatrix:
     """Overwrite A with R and V, and return the panels' extras."""
     extras, reflection = extras_for(a, squares=2), Reflection(True, "C")
-    for step in factorization_steps(a, "qr", lower=False):
+    for step in factorization_steps(a, "qr", lower=False, extras=extras):
         # A[k:, k] = H[k] R[k, k]
         step.factor(partial(_factor_panel, extras))
         with step.task("broadcast"):
-            panel = broadcast_panel(a, step.span, extras=extras, diagonal=False)
+            panel = broadcast_panel(a, step.span, extras=extras, below=step.span.stop)
         # A[k:, k+1:] = H[k]^H A[k:, k+1:]
         step.update(partial(reflection.apply, panel), partial(reflection.prepare, panel))
     return extras

@@ -57,9 +57,8 @@ def factor_in_place(a: DistributedMatrix) -> Array:
         sources, targets = moves[later.start] if later.start in moves else _moves(pivots, later)
         final[sources] = final[targets]
         if a.columns.owner(k.start) == a.q:
-            l = a.view(slice(0, len(a)), k, write=True)
-            with a.grid.task("lu", "swap", nbytes=l.nbytes):
-                RowMoves(a, np.arange(k.stop, len(a)), final[k.stop :])(l)
+            with a.patch(slice(k.stop, len(a)), k) as l, a.grid.task("lu", "swap", nbytes=l.nbytes):
+                RowMoves(a, np.arange(k.stop, len(a)), final[k.stop :], top=k.stop)(l)
     return pivots
 
 

@@ -49,7 +49,11 @@ class Tree(NamedTuple):
             a = stacked = _by_rows(grid, _squares(level), n)
             for leaf, top in zip(level.slabs, stacked.slabs, strict=True):
                 with grid.task("qr", "leaf"):
-                    leaf.device, r = thin_qr(grid.backend, level.array(leaf, write=True))
+                    q, r = thin_qr(grid.backend, rows := level.array(leaf, write=True))
+                    if not grid.paged:
+                        leaf.device = q
+                    elif q is not rows:  # The pager's own arrays are ordered with its copies.
+                        grid.backend.copy(q, out=rows)
                     grid.backend.copy(r, out=stacked.array(top, write=True))
             levels.append(level)
         last = Triangles.as_given(grid, a, UPPER, Sweep(lower=False), operation="qr")

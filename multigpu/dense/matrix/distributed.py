@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from itertools import pairwise
 
 from multigpu.backend.protocol import WHOLE, Array, Band, DType
@@ -24,6 +24,8 @@ class DistributedMatrix:
     The local matrix is cut into column-major slabs, at `row_cuts` and `column_cuts`. `local` takes
     local indices, and the other methods global ones.
     """
+
+    streamed = False
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class DistributedMatrix:
                     top = rows.local(block.start, p)
                 if band and band.high <= 0:
                     bottom = rows.local(block.stop, p)
-                slabs.append(Slab(slice(top, bottom), slice(*across)))
+                slabs.append(Slab(slice(top, bottom), slice(*across), padded=bool(band)))
         for slab in () if grid.paged else slabs:
             slab.device = (grid.backend.empty if band else grid.backend.packed)(*slab.shape, dtype)
             if zeroed:
@@ -104,15 +106,15 @@ class DistributedMatrix:
         """Return a view of local entries. Across several slabs it is a copy, for reading only."""
         slab = self._slab_at(rows.start, columns.start)
         if rows.stop <= slab.rows.stop and columns.stop <= slab.columns.stop:
-            return _part(slab, self.array(slab, write=write), rows, columns)
+            if write:
+                return slab.part(self.array(slab, write=True), rows, columns)
+            return self.grid.pager.read(slab, rows, columns, self.dtype)
         if write:
             raise ValueError("a view for writing must lie within one slab")
         whole = Slab(rows, columns)
         out = self.backend.empty(*whole.shape, self.dtype)
-        for slab in self.slabs:
-            down, across = overlap(rows, slab.rows), overlap(columns, slab.columns)
-            if down.start < down.stop and across.start < across.stop:
-                self.backend.copy(self.local(down, across), out=_part(whole, out, down, across))
+        for _, down, across in self._parts(rows, columns):
+            self.backend.copy(self.local(down, across), out=whole.part(out, down, across))
         return out
 
     def view(self, rows: slice, columns: slice, *, write: bool = False) -> Array:
@@ -120,16 +122,29 @@ class DistributedMatrix:
         down, across = self.rows.within(rows, self.p), self.columns.within(columns, self.q)
         return self.local(down, across, write=write)
 
+    def patch(
+        self, rows: slice, columns: slice, *, replaces: bool = False
+    ) -> AbstractContextManager[Array]:
+        """Give a view for one change. From the host, only that part comes, and it goes back."""
+        down, across = self.rows.within(rows, self.p), self.columns.within(columns, self.q)
+        slab = self._slab_at(down.start, across.start)
+        return self.grid.pager.patch(slab, down, across, self.dtype, replaces=replaces)
+
+    def prefetch(self, rows: slice, columns: slice) -> None:
+        """Start to bring a region that will be read next from the host, as far as there is room."""
+        if self.grid.paged:
+            down, across = self.rows.within(rows, self.p), self.columns.within(columns, self.q)
+            all(self.grid.pager.prefetch(*part, self.dtype) for part in self._parts(down, across))
+
+    def slabs_in(self, columns: slice) -> list[Slab]:
+        parts = self._parts(slice(0, self.height), self.columns.within(columns, self.q))
+        return [slab for slab, _, _ in parts]
+
     def tiling(self) -> Tiling:
         return self.distribution.tiling()
 
     def tile(self, rows: slice, columns: slice) -> Array:
-        """Return part of one of this rank's tiles from wherever it is, which may be the host."""
-        down, across = self.rows.within(rows, self.p), self.columns.within(columns, self.q)
-        slab = self._slab_at(down.start, across.start)
-        if slab.device is None and slab.host is not None:
-            return _part(slab, slab.host, down, across)
-        return self.local(down, across)
+        return self.view(rows, columns)
 
     def diagonal_blocks(self, below: int = 0) -> Iterator[tuple[slice, slice]]:
         """Yield this rank's squares along the diagonal that starts in row `below`."""
@@ -148,7 +163,7 @@ class DistributedMatrix:
         kept = copy.copy(self)
         for name in ("grid", "backend", "communicator"):
             vars(kept).pop(name, None)
-        kept.slabs = [slab.on_host() if on_host else replace(slab) for slab in self.slabs]
+        kept.slabs = [slab.shared(on_host=on_host) for slab in self.slabs]
         kept.plain = False
         return kept
 
@@ -158,6 +173,12 @@ class DistributedMatrix:
         matrix._join(grid)
         return matrix
 
+    def _parts(self, rows: slice, columns: slice) -> Iterator[tuple[Slab, slice, slice]]:
+        for slab in self.slabs:
+            down, across = overlap(rows, slab.rows), overlap(columns, slab.columns)
+            if down.start < down.stop and across.start < across.stop:
+                yield slab, down, across
+
     def _slab_at(self, row: int, column: int) -> Slab:
         count = len(self.column_cuts) - 1
         i = min(bisect_right(self.row_cuts, row), len(self.row_cuts) - 1) - 1
@@ -166,6 +187,8 @@ class DistributedMatrix:
 
 def blocks_per_slab(grid: Grid, distribution: Distribution, dtype: DType) -> int:
     """Count the block columns of a wide slab. All ranks get the same answer."""
+    if grid.paged:
+        return 1
     rows, columns, _ = distribution
     each = dtype.itemsize * rows.local(rows.size, 0) * columns.edges[1]
     slabs = _WIDE_SLABS
@@ -181,10 +204,3 @@ def overlap(one: slice, other: slice) -> slice:
 
 def _cuts(axis: Axis, blocks: list[slice], part: int) -> list[int]:
     return [*(axis.local(block.start, part) for block in blocks), axis.local(axis.size, part)]
-
-
-def _part(slab: Slab, array: Array, rows: slice, columns: slice) -> Array:
-    top, left = slab.rows.start, slab.columns.start
-    if rows.start < top:
-        raise ValueError("these entries lie outside the stored triangle")
-    return array[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]

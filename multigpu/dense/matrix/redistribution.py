@@ -6,8 +6,9 @@ of each pair of ranks travel together, in rounds that bound the size of the buff
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise, product
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +23,8 @@ from multigpu.dense.matrix.paging import Slab
 _BUFFER_BYTES = 2**29
 
 Cell = tuple[slice, slice]
+Move = tuple[Cell, int, int]
+"""A cell, its sender and its receiver."""
 
 
 class Tiled(Protocol):
@@ -29,6 +32,8 @@ class Tiled(Protocol):
 
     dtype: DType
     shape: tuple[int, int]
+    streamed: bool
+    """Whether a tile is computed each time that it is read after another."""
 
     def tiling(self) -> Tiling: ...
 
@@ -65,12 +70,39 @@ class Term(NamedTuple):
 
 def pieces(term: Term, out: DistributedMatrix) -> Iterator[tuple[Cell, Array]]:
     """Yield each cell of `out` that this rank owns and the term meets, and its entries."""
-    grid, backend = out.grid, out.backend
+    grid = out.grid
     limit = max(1, min(_BUFFER_BYTES, grid.placement.capacity // 16) // out.dtype.itemsize)
-    rounds = defaultdict[int, dict[tuple[int, int], list[Cell]]](lambda: defaultdict(list))
     edges, found, buffers = _meetings(term, out.distribution, grid)
-    filled, each = Counter[tuple[int, int]](), max(1, limit // buffers)
-    for (rows, columns), sender, receiver in _cells(term.band, edges[0], edges[1], found):
+    cells = _cells(term.band, edges[0], edges[1], found)
+    for batch in _by_tile(term, cells) if term.matrix.streamed else [cells]:
+        yield from _moved(term, out, batch, max(1, limit // buffers))
+        if grid.paged or term.matrix.streamed:
+            grid.progress.report()
+
+
+def _by_tile(term: Term, cells: Iterable[Move]) -> list[list[Move]]:
+    """Group the cells so that each rank computes one of its tiles for each group."""
+    rows, columns, owners = term.tiling()
+    turns, batches = np.zeros(owners.shape, int), defaultdict[int, list[Move]](list)
+    for rank in np.unique(owners):
+        turns.T[rank == owners.T] = np.arange(np.count_nonzero(owners == rank))
+    for move in cells:
+        (down, across), (top, left) = move[0], term.at
+        tile = (
+            bisect_right(rows, down.start - top) - 1,
+            bisect_right(columns, across.start - left) - 1,
+        )
+        batches[turns[tile]].append(move)
+    return [batch for _, batch in sorted(batches.items())]
+
+
+def _moved(
+    term: Term, out: DistributedMatrix, moves: Iterable[Move], each: int
+) -> Iterator[tuple[Cell, Array]]:
+    """`each` is the most entries that one rank sends another in a round."""
+    grid, backend, filled = out.grid, out.backend, Counter[tuple[int, int]]()
+    rounds = defaultdict[int, dict[tuple[int, int], list[Cell]]](lambda: defaultdict(list))
+    for (rows, columns), sender, receiver in moves:
         if sender == receiver:
             yield (rows, columns), backend.asarray(term.piece((rows, columns)))
             continue
@@ -110,7 +142,7 @@ def in_place(grid: Grid, term: Term, distribution: Distribution) -> DistributedM
     for cell in product(own_rows, own_columns):
         slab, piece = Slab(down.within(cell[0], p), across.within(cell[1], q)), term.piece(cell)
         if grid.paged and not isinstance(piece, grid.backend.xp.ndarray):
-            slab.host = piece
+            slab.host, slab.borrowed = piece, True
         else:  # An upload at the first use would not be ordered with the other streams' reads.
             slab.device = grid.backend.asarray(piece)
         slabs.append(slab)
@@ -146,9 +178,7 @@ def _meetings(
     return (rows, columns), found, max(1, int((pairs.sum(axis=0) + pairs.sum(axis=1)).max()))
 
 
-def _cells(
-    band: Band, rows: list[int], columns: list[int], found: list[Any]
-) -> Iterator[tuple[Cell, int, int]]:
+def _cells(band: Band, rows: list[int], columns: list[int], found: list[Any]) -> Iterator[Move]:
     """Yield the cells that this rank sends or receives, column by column, cut to the band."""
     low, high = band
     for j, i, sender, receiver in found:

@@ -26,13 +26,15 @@ from multigpu.runtime import dask_compat
 from multigpu.runtime.cluster import dask_cuda_compat
 from multigpu.runtime.comm import nccl
 from multigpu.runtime.comm.control_channel import ControlChannel
-from multigpu.runtime.data import payload
+from multigpu.runtime.data import loans, payload
+from multigpu.runtime.data.gpu_array import gpu_array_type, unwrapped, wrapped
 from multigpu.runtime.data.memory_budget import MemoryBudget, budget_of, memory_of
 from multigpu.runtime.data.payload import DevicePayload, Undelivered
 from multigpu.runtime.monitoring.metrics import METRIC, Transfers, metrics_of
 from multigpu.runtime.monitoring.telemetry import Label, Recorder, Work, task_name
 
 _TIDY_MILLISECONDS = 20
+_IDLE_SECONDS, _CROWDED = 30, 0.6
 _SPILL_SHARE = 0.8
 """The fraction of a pool that stored results may take. Running tasks need the rest."""
 
@@ -72,6 +74,7 @@ class BackendPlugin(WorkerPlugin):
         self.recorder, self.channel = Recorder(), ControlChannel(worker)
         dask_compat.name_recipients(worker)
         self._reported: set[object] = set()
+        self._busy_at = self._trimmed_at = time.monotonic()
         if dask_compat.has_nanny(worker) and threading.current_thread() is threading.main_thread():
             # Jupyter and terminals interrupt a whole process group. Stopping is the nanny's job.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -87,6 +90,7 @@ class BackendPlugin(WorkerPlugin):
             pool = backend.serve(self._sharers, dask_cuda_compat.maximum_pool_size(self._worker))
             self._fit_spill_limit(pool.total, pool.limit)
             dask_compat.register_device_type(DevicePayload, DevicePayload.is_on_gpu)
+            gpu_array_type()  # It imports Dask's arrays, for which the first task should not wait.
             return backend
         if self._blas_threads:
             process.tune(self._blas_threads)
@@ -110,6 +114,7 @@ class BackendPlugin(WorkerPlugin):
         self._chores.stop()
         dask_compat.set_metric(worker, METRIC, None)
         self.channel.close()
+        loans.close_links()
         nccl.disconnect()
         self.backend.close()
 
@@ -125,6 +130,19 @@ class BackendPlugin(WorkerPlugin):
         self.leave_if_broken()
         self.recorder.settle()
         self._transfers.collect()
+        self._trim()
+
+    def _trim(self) -> None:
+        """Give the host back idle pinned memory, at once if Dask would otherwise spill."""
+        now = time.monotonic()
+        if dask_compat.is_executing(self._worker):
+            self._busy_at = now
+        elif self._trimmed_at < now - 1:
+            self._trimmed_at, limit = now, dask_compat.host_memory_limit(self._worker)
+            crowded = self.backend.host.pinned().idle and 0 < _CROWDED * limit < CPU.memory().used
+            self.backend.host.trim(0 if crowded else _IDLE_SECONDS)
+            if self._busy_at < now - _IDLE_SECONDS:
+                loans.close_links()
 
     def _metrics(self, worker: Worker) -> dict[str, Any]:
         return {
@@ -162,6 +180,7 @@ class BackendPlugin(WorkerPlugin):
         status = {
             **self.identity(),
             "memory": memory_of(self._worker, self.backend)._asdict(),
+            "host_memory": {**self.backend.host.pinned()._asdict(), "shared": loans.shared_bytes()},
             "received": {
                 route: payload.received[route] for route in ("ipc", "ucx", "host", "nccl")
             },
@@ -191,7 +210,7 @@ class BackendPlugin(WorkerPlugin):
                     raise value.error
             with self.backend.task():
                 with self.backend.timer() as timer:
-                    result = function(self.backend, *args)
+                    result = wrapped(function(self.backend, *map(_plain, args)))
                 self.backend.record().wait()
         except Exception as error:
             self.leave_if_broken()
@@ -205,6 +224,11 @@ class BackendPlugin(WorkerPlugin):
         if work:
             self.recorder.add(label, task_name(function), started, work, timer)
         return result
+
+
+def _plain(value: object) -> object:
+    """Our own code calls CuPy directly, which is quicker than through a `GpuArray`."""
+    return list(map(_plain, value)) if type(value) is list else unwrapped(value)
 
 
 def _payloads(args: Iterable[object]) -> Iterator[DevicePayload]:

@@ -17,6 +17,7 @@ from multigpu.backend.protocol import BackendName
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster import links, versions
 from multigpu.runtime.cluster.plugin import BackendPlugin, ask
+from multigpu.runtime.data import lending, loans
 from multigpu.runtime.data.operands import positive_integer
 from multigpu.runtime.data.payload import IpcError
 from multigpu.runtime.execution.supervisor import ANNOTATION, MOVABLE, Supervisor
@@ -55,6 +56,8 @@ class Workers:
         self.chosen: ContextVar[Choice | None] = ContextVar("chosen", default=None)
         self.known: dict[str, dict[str, Any]] = {}
         """Each worker's identity, by address. Its `domain` names what its GPU's NVLink joins."""
+        self.near: set[str] = set()
+        """The addresses of those that can take a `Loan` from this process."""
         self._links_are_stale = False
         self._capacities: dict[str, int] = {}
         self._lock = threading.Lock()
@@ -141,6 +144,9 @@ class Workers:
         self._links_are_stale = False
         for address, domain in self.run(ask, "nvlink_domain", on=addresses).items():
             known[address]["domain"] = domain
+        if lending.IS_POSSIBLE:
+            near = self.run(loans.is_near, lending.lender().address, on=addresses)
+            self.near = set(filter(near.get, near))
         budgets = self.run(ask, "memory_budget", on=addresses)
         self._capacities.update({address: budget.capacity for address, budget in budgets.items()})
         return known

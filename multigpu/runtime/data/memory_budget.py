@@ -25,12 +25,15 @@ class MemoryBudget(NamedTuple):
     """The bytes that it can still take on the device and the host, or 0 if it does not spill."""
 
     def refusal(self, need: int, at_once: int | None, who: str) -> OutOfMemoryError | None:
-        if need <= self.free:
-            return None
+        """Given `at_once`, the rest may lie on the host. If that is not 0, the work is paged."""
         if at_once is None or not self.with_spilling:
-            return OutOfMemoryError(need, self.free, who)
-        if need > self.with_spilling:
-            return OutOfMemoryError(need, self.with_spilling, f"{who}, with its host's memory,")
+            return OutOfMemoryError(need, self.free, who) if need > self.free else None
+        if need <= min(self.free, self.capacity):
+            return None
+        # The device only holds copies of what is paged, and what it stores must make way.
+        room = max(0, self.with_spilling - self.capacity * (at_once > 0 and need > self.capacity))
+        if need > room:
+            return OutOfMemoryError(need, room, f"{who}, with its host's memory,")
         return OutOfMemoryError(at_once, self.free, who) if at_once > self.free else None
 
 
@@ -51,6 +54,5 @@ def budget_of(worker: Worker, backend: Backend) -> MemoryBudget:
     used, free = memory_of(worker, backend)
     if not (limit := spill_limit(worker)):
         return MemoryBudget(used + free, free, 0)
-    return MemoryBudget(
-        min(limit, used + free), free, max(0, limit - used) + memory_of(worker, CPU).free
-    )
+    on_host = memory_of(worker, CPU).free + backend.host.pinned().idle
+    return MemoryBudget(min(limit, used + free), free, max(0, limit - used) + on_host)

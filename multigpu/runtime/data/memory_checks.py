@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from distributed import futures_of
-
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.select import CPU
 from multigpu.errors import OutOfMemoryError
-from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.data.operands import is_dask, is_stored
 from multigpu.runtime.execution.plan import CHECKED_BYTES, Plan
 
 
@@ -25,6 +23,5 @@ def check_room_to_compute(plan: Plan, x: Array) -> None:
     if not is_dask(x) or (share := int(x.nbytes) // len(plan.workers)) <= CHECKED_BYTES:
         return
     local: Backend | None = getattr(plan, "backend", None)
-    stored = len(x.dask.layers) == 1 and futures_of(x)
-    if not stored and share > (sum(local.memory()) if local else plan.capacity):
+    if not is_stored(x) and share > (sum(local.memory()) if local else plan.capacity):
         plan.reserve(dict.fromkeys(plan.workers, share), at_once=0)

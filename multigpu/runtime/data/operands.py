@@ -8,10 +8,12 @@ import sys
 from typing import Any
 
 import numpy as np
+from distributed import Future
 
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import backend_of, gpu_of, is_cupy
 from multigpu.runtime.dask_compat import meta_of
+from multigpu.runtime.data.gpu_array import unwrapped
 
 _PYTHON_SCALARS = (bool, int, float, complex)
 _FOR_SPARSE = (
@@ -26,13 +28,23 @@ def is_dask(x: object) -> bool:
     return module is not None and isinstance(x, module.Array)
 
 
+def is_stored(x: Array) -> bool:
+    """Whether each chunk of a Dask array is a result that the workers have, or are making."""
+    layer, *others = x.dask.layers.values()
+    return not others and layer.is_materialized() and all(map(_is_future, layer.values()))
+
+
+def _is_future(value: object) -> bool:
+    return isinstance(value, Future)
+
+
 def as_operand(x: Any, name: str, *, instead: str = "") -> Array:
     """Return `x` as a NumPy, CuPy or Dask array of numbers, with no copy if it is one already.
 
     `instead` is the advice for a sparse `x`. The dense functions' matrix, `a`, has its own.
     """
     if is_cupy(x):
-        return x
+        return unwrapped(x)
     if is_dask(x):
         if any(math.isnan(size) for size in x.shape):
             raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")

@@ -111,7 +111,7 @@ def _serialize(payload: DevicePayload, context: Header | None = None) -> tuple[H
     on_device: list[Array] = []
     frames = _dumps(payload, on_device)
     ipc = cuda_backend().ipc if recipient in ipc_readers else None
-    stand_ins = [(ipc and ipc.issue(array)) or to_host(array) for array in on_device]
+    stand_ins = [(ipc and ipc.issue(array)) or to_host(array, pinned=True) for array in on_device]
     header = {"split": len(frames), "sent": bool(recipient), dask_compat.UPLOAD: not payload.lent}
     header["by_ipc"] = not all(isinstance(x, np.ndarray) for x in stand_ins)
     return header, frames + _dumps(stand_ins, [])

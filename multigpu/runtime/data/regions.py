@@ -10,6 +10,8 @@ from itertools import accumulate, pairwise, product
 
 from multigpu.backend.protocol import Array, Backend, DType, is_column_major
 from multigpu.backend.select import backend_of, to_host
+from multigpu.runtime.data.gpu_array import unwrapped
+from multigpu.runtime.data.loans import Loan
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.execution.plan import CLIENT, Chunks, Handle, Plan, Source
 from multigpu.runtime.monitoring.telemetry import named
@@ -19,12 +21,12 @@ Region = tuple[slice, ...]
 
 @dataclass
 class Pieces(DevicePayload):
-    """Views of chunks, each with the part of the region that it fills."""
+    """Views or loans of chunks, each with the part of the region that it fills."""
 
     items: list[tuple[Region, Array]]
 
     def arrays(self) -> Iterable[Array]:
-        return [array for _, array in self.items]
+        return [array for _, array in self.items if not isinstance(array, Loan)]
 
 
 def each_piece(payloads: Sequence[Pieces]) -> Iterator[tuple[Region, Array]]:
@@ -84,8 +86,8 @@ def bring(
     for holder, overlaps in _by_holder(source, region).items():
         chunks, cuts = [chunk for chunk, *_ in overlaps], [cut for _, *cut in overlaps]
         if holder == CLIENT:
-            on_host = [(where, to_host(piece)) for where, piece in _views(chunks, cuts).items]
-            handles.append(plan.send(Pieces(on_host), to=to))
+            ((where, piece),) = _views(chunks, cuts).items
+            handles.append(plan.send(Pieces([(where, plan.lend(to_host(piece), to=to))]), to=to))
         elif holder == to:
             handles.append(plan.inline(_views, chunks, cuts))
         else:
@@ -95,7 +97,7 @@ def bring(
 
 def _views(chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
     pairs = zip(chunks, cuts, strict=True)
-    return Pieces([(where, chunk[(*within, ...)]) for chunk, (within, where) in pairs])
+    return Pieces([(where, unwrapped(chunk)[(*within, ...)]) for chunk, (within, where) in pairs])
 
 
 @named("cut")
@@ -112,6 +114,8 @@ def assemble(
     pieces = list(each_piece(payloads))
     if len(pieces) == 1:
         ((_, piece),) = pieces
+        if isinstance(piece, Loan):
+            return piece.read(backend).astype(dtype, copy=False)
         if share or backend_of(piece) is not backend:
             return backend.asarray(piece.astype(dtype, copy=False))
     order = "F" if pieces and is_column_major(pieces[0][1]) else "C"

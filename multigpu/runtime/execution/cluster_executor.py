@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
 from typing import ClassVar, Literal
 
 import numpy as np
 from distributed import futures_of
 
-from multigpu.backend.cuda.driver import visible_gpus
 from multigpu.backend.protocol import Array, BackendName, DType
-from multigpu.backend.select import cuda_backend
+from multigpu.backend.select import cuda_backend, has_gpu
 from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.gpu_array import wrapped
 from multigpu.runtime.execution.graph import GraphPlan, resources_of
 from multigpu.runtime.execution.immediate import dask_array
 from multigpu.runtime.execution.placement import Resources
@@ -63,14 +61,9 @@ class ClusterExecutor:
 
     def meta(self, ndim: int, dtype: DType) -> Array:
         """An empty array of the chunks' type, or NumPy's on a client that has no GPU."""
-        xp = cuda_backend().xp if self.team.backend == "cuda" and _client_has_cupy() else np
-        return xp.empty((0,) * ndim, dtype)
+        xp = cuda_backend().xp if self.team.backend == "cuda" and has_gpu() else np
+        return wrapped(xp.empty((0,) * ndim, dtype))
 
     def release(self, stored: Sequence[Handle]) -> None:
         for future in stored:
             future.release()
-
-
-@cache
-def _client_has_cupy() -> bool:
-    return bool(find_spec("cupy") and find_spec("nvmath") and visible_gpus())

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import pickle
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import dask
+import numpy as np
 from dask import delayed, is_dask_collection
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
 from distributed import Future
 
-from multigpu.backend.protocol import Array
+from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.select import CPU
 from multigpu.errors import WorkerLostError
 from multigpu.runtime.cluster.plugin import ask, run_task
 from multigpu.runtime.cluster.workers import Workers
+from multigpu.runtime.data.loans import Loan
 from multigpu.runtime.data.memory_checks import check_room_to_compute
-from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.data.operands import is_dask, is_stored
 from multigpu.runtime.execution.cost_model import Device
 from multigpu.runtime.execution.placement import Resources
 from multigpu.runtime.execution.plan import CHECKED_BYTES, CLIENT, Chunks, Handle, Source, grid
@@ -36,11 +41,11 @@ from multigpu.runtime.execution.supervisor import (
 )
 from multigpu.runtime.monitoring.activity import Operation, current
 from multigpu.runtime.monitoring.formatting import device_of
-from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work, task_name
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work, named, task_name
 
 _ATTEMPTS = 3
 _LOOP_PRIORITY = 10**9
-_EMBEDDED_BYTES = 2**22
+EMBEDDED_BYTES = 2**22
 """Up to this much of the caller's data goes into the graph, where it outlives any worker."""
 
 
@@ -60,6 +65,7 @@ class GraphPlan:
         self.resources = resources_of(team)
         self.workers: Sequence[str] = list(self.resources.devices)
         self.backend_name, self.capacity = team.backend, self.resources.capacity
+        self.near, self.wait = team.near, team.watchdog.wait
         self._team, self._client, self._operation = team, team.client, operation
         self._token = uuid.uuid4().hex
         self._whole = current.get() or Operation(operation)
@@ -69,26 +75,26 @@ class GraphPlan:
         self._embedded, self._serial, self._lock_holder = 0, itertools.count(), ""
         self._inputs: list[Future] = []
         self._outputs: list[Future] = []
+        self._loans: list[Loan] = []
 
     def source(self, array: Array) -> Source:
         if not is_dask(array):
             return Source.whole(array, CLIENT)
         check_room_to_compute(self, array)
-        futures = self.persist(array)
+        (futures,) = self.persist(array)
         blocks = zip(futures, self.holders(futures), strict=True)
         return Source(array.chunks, dict(zip(grid(array.chunks), blocks, strict=True)))
 
-    def persist(self, array: Array) -> list[Future]:
-        """The futures of a Dask array's chunks, in C order, computed if they were not."""
-        keys = [(array.name, *place) for place in grid(array.chunks)]
-        if len(array.dask.layers) == 1:
-            futures = [array.dask[key] for key in keys]
-            if all(isinstance(future, Future) for future in futures):
-                return futures
+    def persist(self, *arrays: Array) -> list[list[Future]]:
+        """The futures of each Dask array's chunks, in C order. One graph makes those missing."""
+        lazy = {i: x for i, x in enumerate(arrays) if not is_stored(x)}
         with submitting():
-            graph = self._client.persist(array).dask
-        futures = [graph[key] for key in keys]
-        self._inputs += futures
+            made = dict(
+                zip(lazy, self._client.persist(list(lazy.values())) if lazy else (), strict=True)
+            )
+        stored = [made.get(i, x) for i, x in enumerate(arrays)]
+        futures = [[x.dask[x.name, *place] for place in grid(x.chunks)] for x in stored]
+        self._inputs += [future for i in lazy for future in futures[i]]
         return futures
 
     def compute(self, values: Sequence[Any]) -> list[Handle]:
@@ -102,12 +108,28 @@ class GraphPlan:
         return [made.get(i, x) for i, x in enumerate(values)]
 
     def send(self, value: object, *, to: str) -> Handle:
-        if (size := sizeof(value)) + self._embedded <= _EMBEDDED_BYTES:
+        if (size := sizeof(value)) + self._embedded <= EMBEDDED_BYTES:
             self._embedded += size
             return DataNode(None, value)
-        scatter = self._client.scatter
-        self._inputs += self._team.watchdog.call(lambda: scatter([value], [to], hash=False), [to])
+        if to in self.near:
+            buffers = list[pickle.PickleBuffer]()
+            stream = pickle.PickleBuffer(pickle.dumps(value, 5, buffer_callback=buffers.append))
+            lent = [self.loan_of(np.frombuffer(x.raw(), "B")) for x in (stream, *buffers)]
+            key = self.call(_received, lent, on=to, work=None, movable=True).key
+            self._inputs += self._submit({key: self._tasks.pop(key)}, [key])
+        else:
+            scatter = partial(self._client.scatter, [value], [to], hash=False)
+            self._inputs += self._team.watchdog.call(scatter, [to])
         return self._inputs[-1]
+
+    def lend(self, x: Array, *, to: str) -> Array:
+        fits = x.nbytes + self._embedded <= EMBEDDED_BYTES
+        return x if fits or to not in self.near else self.loan_of(x)
+
+    def loan_of(self, x: Array) -> Loan:
+        """Let the workers on this host read and write a host array, until the plan is closed."""
+        self._loans.append(Loan.of(x))
+        return self._loans[-1]
 
     def holders(self, stored: Sequence[Handle]) -> list[str]:
         for _ in range(_ATTEMPTS):
@@ -198,17 +220,20 @@ class GraphPlan:
     def finish(self, handles: Sequence[Handle]) -> list[Handle]:
         if not handles:
             return []
-        # Submitted as it is: the array optimizer would drop the annotations.
-        annotations = {name: values.get for name, values in self._notes.items()}
-        layer = MaterializedLayer(self._tasks, annotations=annotations)
-        graph = HighLevelGraph({self._token: layer}, {self._token: set()})
-        with submitting():
-            futures = list(self._client.get(graph, [handle.key for handle in handles], sync=False))
+        futures = self._submit(self._tasks, [handle.key for handle in handles])
         self._outputs += futures
         # A rank that never starts must not keep the others waiting.
         self._team.watchdog.wait(futures, eagerly=bool(self._lock_holder))
         self._release_gang_lock()
         return futures
+
+    def _submit(self, tasks: dict[object, Task], keys: list[object]) -> list[Future]:
+        # Submitted as it is: the array optimizer would drop the annotations.
+        annotations = {name: values.get for name, values in self._notes.items()}
+        layer = MaterializedLayer(tasks, annotations=annotations)
+        graph = HighLevelGraph({self._token: layer}, {self._token: set()})
+        with submitting():
+            return list(self._client.get(graph, keys, sync=False))
 
     def stage(self, handles: Sequence[Handle]) -> list[Handle]:
         futures = self.finish(handles)
@@ -223,7 +248,15 @@ class GraphPlan:
         for future in self._inputs + (self._outputs if failed else []):
             future.release()
         self._inputs, self._outputs = [], []
+        while self._loans:
+            self._loans.pop().end()
         self._release_gang_lock()
+
+
+@named("receive")
+def _received(backend: Backend, frames: list[Loan]) -> Any:
+    stream, *buffers = (frame.read(CPU) for frame in frames)
+    return pickle.loads(stream, buffers=buffers)
 
 
 def _node(value: object) -> object:

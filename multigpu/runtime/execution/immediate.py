@@ -83,6 +83,9 @@ class ImmediatePlan:
     def send(self, value: object, *, to: str) -> Handle:
         return value
 
+    def lend(self, x: Array, *, to: str) -> Array:
+        return x
+
     def holders(self, stored: Sequence[Handle]) -> list[str]:
         return [HERE] * len(stored)
 

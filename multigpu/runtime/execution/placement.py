@@ -18,6 +18,7 @@ WORTH_SPREADING = 2**22
 _CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**30}
 _COLUMNS_PER_CPU = 512
 _LONG_ROW = 8
+_NARROWEST, _BLOCKS_PER_DEVICE = 256, 12
 _BLOCKS_PER_RANK = 16
 """With fewer block columns each, the ranks of a row have unequal work."""
 
@@ -86,6 +87,11 @@ def place(
         grid = _estimates(demand, devices)[-1][1]
     grid = resources.grid or grid
     width = _block(resources, demand, grid, devices)
+    if demand.nbytes > len(workers) * resources.capacity and demand.style != "tall":
+        # Beyond the devices' memory, a round must be many block columns of double precision wide.
+        column = 8 * demand.shape[0] / grid[0]
+        while width > _NARROWEST and _BLOCKS_PER_DEVICE * column * width > resources.capacity:
+            width //= 2
     if everywhere:  # Blocks that are cut to a short side would be countless along a long one.
         size = demand.shape[1] if grid[0] == 1 < grid[1] else max(demand.shape)
         width = min(width, max(1, -(-size // (2 * max(grid)))))
@@ -95,9 +101,10 @@ def place(
     )
 
 
-def place_square(resources: Resources, n: int, nbytes: int) -> Placement:
+def place_matrix(resources: Resources, shape: tuple[int, int], nbytes: int) -> Placement:
     """Place a matrix whose use is not known yet as LU would, with room for its factor."""
-    return place(resources, Demand((n, n), 2 * nbytes, "pivoted", 2 / 3 * n**3), None)
+    flops = 2 / 3 * math.prod(shape) * min(shape)
+    return place(resources, Demand(shape, 2 * nbytes, "pivoted", flops), None)
 
 
 def _workers(

@@ -64,6 +64,9 @@ class Plan(Protocol):
     def send(self, value: object, *, to: str) -> Handle:
         """Hand a worker a value that the caller holds."""
 
+    def lend(self, x: Array, *, to: str) -> Array:
+        """A `Loan` of a host array if that is the best way to the worker, and else the array."""
+
     def holders(self, stored: Sequence[Handle]) -> list[str]:
         """Where each result of an earlier plan is now."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from multigpu.backend.protocol import Array
-from multigpu.runtime.data.arrays import to_numpy
+from multigpu.runtime.data.collecting import to_numpy
 from multigpu.runtime.data.operands import as_operand, common_dtype
 from multigpu.runtime.monitoring.warning import warn
 

@@ -1,0 +1,81 @@
+"""A lazy array's chunks as recipes, which a run follows when it reads them, keeping none."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask
+from dask.delayed import Delayed
+from dask.sizeof import sizeof
+from dask.task_spec import DataNode
+from distributed import futures_of
+
+from multigpu.backend.protocol import Array
+from multigpu.runtime import dask_compat
+from multigpu.runtime.execution.plan import Plan, Source, grid
+
+LAZY = "lazy"
+"""The holder of a chunk that is only a recipe."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The tasks that only one chunk needs, and the keys of the results that it shares."""
+
+    key: Any
+    tasks: Mapping[Any, Any]
+    shared: Sequence[Any]
+    values: Sequence[Any] = ()
+
+    def given(self, *values: Any) -> Recipe:
+        return replace(self, values=values)
+
+    def follow(self) -> Array:
+        shared = {k: DataNode(k, x) for k, x in zip(self.shared, self.values, strict=True)}
+        return dask.get({**self.tasks, **shared}, self.key)
+
+
+def streamed(plan: Plan, x: Array) -> Source | None:
+    """Return `x` as recipes, once the results that they share have been computed.
+
+    It is None if the chunks exist already, or if much of the array is shared, as in ``a + a.T``.
+    """
+    futures = {future.key: future for future in futures_of(x)}
+    graph = {key: task for key, task in dask_compat.tasks_of(x).items() if key not in futures}
+    if not (recipes := _recipes(graph, {place: (x.name, *place) for place in grid(x.chunks)})):
+        return None
+    shared = list({key: None for recipe in recipes.values() for key in recipe.shared})
+    tasks = (task for recipe in recipes.values() for task in recipe.tasks.values())
+    data = sum(sizeof(task.value) for task in tasks if isinstance(task, DataNode))
+    if data + sum(dask_compat.chunk_bytes(x, key) for key in shared) > plan.capacity // 8:
+        return None
+    lazy = [futures.get(k) or Delayed(k, dask_compat.culled(graph, k)) for k in shared]
+    values = dict(zip(shared, plan.compute(lazy), strict=True))
+    blocks = {
+        place: (plan.inline(recipe.given, *(values[key] for key in recipe.shared)), LAZY)
+        for place, recipe in recipes.items()
+    }
+    return Source(x.chunks, blocks)
+
+
+def _recipes(graph: Mapping[Any, Any], keys: Mapping[Any, Any]) -> dict[Any, Recipe] | None:
+    users, stack = Counter(keys.values()), list(keys.values())
+    while stack:
+        if (task := graph.get(stack.pop())) is not None:
+            users.update(task.dependencies)
+            stack += [key for key in task.dependencies if users[key] == 1]
+    recipes = {}
+    for place, last in keys.items():
+        if last not in graph or users[last] > 1:
+            return None
+        own, seen, stack = {}, Counter[Any](), [last]
+        while stack:  # A task is the chunk's own once all of its users are.
+            key = stack.pop()
+            own[key] = graph[key]
+            seen.update(needs := graph[key].dependencies)
+            stack += [other for other in needs if other in graph and seen[other] == users[other]]
+        recipes[place] = Recipe(last, own, [key for key in seen if key not in own])
+    return recipes
