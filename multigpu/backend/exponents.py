@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, DType
+from multigpu.backend.reducing import along
 
 _LIFT = 2.0**60
 """It makes any subnormal number normal, with room to spare for a reciprocal."""
@@ -38,7 +39,7 @@ def is_safe(norms: Any, dtype: DType, *, sides: bool = False) -> Any:
 def smallest_in_columns(xp: ModuleType, a: Array) -> Array:
     """Return the least modulus that is not zero in each column, or infinity."""
     with np.errstate(over="ignore"):
-        return xp.where(a == 0, np.inf, abs(a)).min(axis=-2)
+        return along("min", xp.where(a == 0, np.inf, abs(a)), -2)
 
 
 def shifts_for(norms: Any, smallest: Any, dtype: DType, *, sides: bool = False) -> Array:

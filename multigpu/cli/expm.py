@@ -7,6 +7,8 @@ from argparse import Namespace
 
 import multigpu as mg
 from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.reducing import all_finite, along
+from multigpu.backend.select import to_host
 from multigpu.cli import inputs
 from multigpu.cli.job import Job, Results, warn
 from multigpu.cli.workers import cluster_for
@@ -39,5 +41,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _count_not_finite(backend: Backend, region: Region, x: Array) -> Notes:
-    finite = backend.xp.isfinite(x)
-    return {"not_finite": 0 if finite.all() else int((~finite.all(axis=(-2, -1))).sum())}
+    if all_finite(x):
+        return {"not_finite": 0}
+    finite = along("all", backend.xp.isfinite(x).reshape(-1, math.prod(x.shape[-2:])), 1)
+    return {"not_finite": int((~to_host(finite)).sum())}

@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.reducing import along
+from multigpu.backend.select import to_host
 from multigpu.dense.blas.combination import combine
 from multigpu.dense.blas.measures import (
     measure,
@@ -106,7 +108,7 @@ def of_tridiagonal(
         size = xp.maximum(xp.abs(x).max(axis=-1), float(np.finfo(dtype).tiny / np.finfo(dtype).eps))
         scale = sums.max(axis=-1) * size + xp.abs(b).max(axis=-1)
         errors = xp.abs(residual).max(axis=-1) / xp.where(scale == 0, 1, scale)
-    finite = xp.isfinite(x).all(axis=-1)
+    finite = along("all", xp.isfinite(x), -1)
     worst = float(xp.where(finite, errors, 0).max())
     check(worst, n, dtype, "scale the systems, or use a wider dtype")
-    return {"backward_error": worst, "not_finite": int((~finite).sum())}
+    return {"backward_error": worst, "not_finite": int((~to_host(finite)).sum())}

@@ -14,6 +14,7 @@ import numpy as np
 import multigpu as mg
 from multigpu.backend.cuda.inventory import take_inventory
 from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.reducing import all_true
 from multigpu.cli.installation import Finding
 from multigpu.runtime.cluster.cluster import workers_for
 from multigpu.runtime.comm.communicator import Communicator
@@ -129,11 +130,11 @@ def _wrong_collectives(backend: Backend, comm: Communicator) -> list[str]:
     wrong = []
     for root in range(comm.size):
         x = comm.broadcast(_pattern(backend, _CHECKED_BYTES, comm.rank), root)
-        if not (x == _pattern(backend, _CHECKED_BYTES, root)).all():
+        if not all_true(x == _pattern(backend, _CHECKED_BYTES, root)):
             wrong.append("broadcast")
         comm.progress.report()
     x = comm.allreduce(_pattern(backend, _CHECKED_BYTES, comm.rank))
-    if not (x == _pattern(backend, _CHECKED_BYTES, 0) * sum(range(comm.size + 1))).all():
+    if not all_true(x == _pattern(backend, _CHECKED_BYTES, 0) * sum(range(comm.size + 1))):
         wrong.append("all-reduce")
     return wrong
 
@@ -157,7 +158,7 @@ def _time_link(backend: Backend, comm: Communicator, sender: int, receiver: int)
     if not receives:
         return None
     ((route, _),) = (payload.received - before).most_common(1)
-    intact = bool((x == _pattern(backend, nbytes, sender)).all())
+    intact = all_true(x == _pattern(backend, nbytes, sender))
     return Link(sender, route, nbytes / seconds[-1], intact)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from multigpu.backend.entries import copied
 from multigpu.backend.exponents import is_safe
 from multigpu.backend.protocol import STRICTLY_LOWER, UPPER, WHOLE, Array, Backend
+from multigpu.backend.reducing import all_finite
 from multigpu.dense.blas.combination import add_diagonal, load, part_of, shift, shift_columns
 from multigpu.dense.blas.measures import diagonal_of, is_finite
 from multigpu.dense.blas.panels import Panel, broadcast_panel, extra_of, extras_for, gathered
@@ -145,7 +146,7 @@ def thin_qr(backend: Backend, a: Array) -> tuple[Array, Array]:
     extra, scaled = backend.empty(2 * n, n, a.dtype), backend.empty(n, n, a.dtype)
     with np.errstate(all="ignore"):
         _by_columns(backend, a, extra)
-    if not (xp.isfinite(a).all() and xp.isfinite(extra).all()):
+    if not (all_finite(a) and all_finite(extra)):
         raise out_of_range()
     # Q = I[:, :n] - V T V[top]^H
     q, r = xp.eye(n, m, dtype=a.dtype).T, copied(backend, a[:n], band=UPPER)
