@@ -10,6 +10,7 @@ import numpy as np
 from multigpu.backend.entries import first_not_finite, scales_for
 from multigpu.backend.exponents import is_safe, shift_in_place, shifts_for, smallest_in_columns
 from multigpu.backend.protocol import WHOLE, Array, Backend, Band, DType
+from multigpu.backend.reducing import all_finite, all_true, first_true, nearby
 from multigpu.backend.select import to_host
 from multigpu.errors import SingularMatrixError, not_finite, overflow
 
@@ -28,10 +29,13 @@ class Chunk(NamedTuple):
 
     def first(self, mask: Array) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         """Find a flat stack's first true entry: its matrix in the whole stack, and its place."""
-        if not mask.any():
+        if (flat := first_true(mask)) is None:
             return None
-        matrix, *within = np.unravel_index(int(mask.argmax()), mask.shape)
+        matrix, *within = np.unravel_index(flat, mask.shape)
         return self.locate(int(matrix)), tuple(map(int, within))
+
+    def first_not_finite(self, x: Array) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+        return None if all_finite(x) else self.first(~self.backend.xp.isfinite(x))
 
     def empty(self, m: int, n: int) -> Array:
         """Allocate a flat stack of column-major matrices."""
@@ -52,7 +56,7 @@ class Chunk(NamedTuple):
         self.shaped(out.swapaxes(1, 2))[...] = x.swapaxes(-2, -1)
         if band != WHOLE:
             self.clear(out, keep=band)
-        if found := self.first(~xp.isfinite(out)):
+        if found := self.first_not_finite(out):
             raise ValueError(
                 f"{name} holds NaN or infinity in matrix {found[0]}, at row {found[1][0]}, "
                 f"column {found[1][1]}; replace NaN and infinity with numbers"
@@ -81,8 +85,10 @@ class Chunk(NamedTuple):
         """Shift each matrix, or each right-hand side, into the safe range. Returns the shifts."""
         xp = self.backend.xp
         with np.errstate(all="ignore"):
-            sums = xp.abs(a).sum(axis=1)
-        if not a.size or is_safe(sums if sides else sums.max(axis=1), a.dtype, sides=sides).all():
+            (sums,) = nearby(xp.abs(a).sum(axis=1))
+        if not a.size or all_true(
+            is_safe(sums if sides else sums.max(axis=1), a.dtype, sides=sides)
+        ):
             return 0
         sums, smallest = to_host(sums), to_host(smallest_in_columns(xp, a))
         if not sides:
@@ -99,13 +105,16 @@ class Chunk(NamedTuple):
             self.check_finite(x, what)
 
     def check_finite(self, x: Array, what: str) -> None:
-        if found := self.first(~self.backend.xp.isfinite(x)):
+        if found := self.first_not_finite(x):
             raise overflow(f"{what} of matrix {found[0]}" if found[0] else what, x.dtype)
 
     def clear(self, a: Array, *, keep: Band) -> Array:
-        xp = self.backend.xp
-        offset = xp.arange(a.shape[1])[:, None] - xp.arange(a.shape[2])
-        xp.copyto(a, 0, where=(offset < keep.low) | (offset > keep.high))
+        xp, (_, m, n) = self.backend.xp, a.shape
+        if a.size:
+            # The mask is a view of one flag for each diagonal, so the host can make it.
+            offsets = np.arange(1 - n, m)
+            outside = xp.asarray((offsets < keep.low) | (offsets > keep.high))
+            xp.copyto(a, 0, where=xp.lib.stride_tricks.as_strided(outside, (m, n), (1, 1))[:, ::-1])
         return a
 
     def check_diagonal(self, a: Array) -> None:

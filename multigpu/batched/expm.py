@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.reducing import nearby, unravel
+from multigpu.backend.select import backend_of
 from multigpu.runtime.data.operands import as_operand, common_dtype
 from multigpu.runtime.execution.lazy import map_batch
 from multigpu.runtime.monitoring.telemetry import flops_in, named
@@ -100,18 +102,28 @@ def _expm_frechet(
     out = xp.empty((*a.shape[:-2], 2 * n, n), dtype)
     if not out.size:
         return out
-    flat, limits = out.reshape(-1, 2 * n, n), np.finfo(dtype)
+    flat = out.reshape(-1, 2 * n, n)
     step = max(1, _FRECHET_SLICE_BYTES // (4 * n * n * dtype.itemsize))
     for start in range(0, len(flat), step):
-        these = xp.unravel_index(xp.arange(start, min(start + step, len(flat))), (1, *a.shape[:-2]))
-        x, y = (v[None][tuple(these)].astype(dtype, copy=False) for v in (a, e))
-        # The derivative is linear in e, so scale e to a size that adds no squarings.
-        size_x, size_y = (xp.frexp(xp.abs(v).max(axis=(1, 2)))[1] for v in (x, y))
-        shift = xp.clip(xp.clip(size_x, -10, 0) - size_y, limits.minexp + 1, -limits.minexp - 1)
-        scale = xp.ldexp(xp.ones(len(x), limits.dtype), shift)[:, None, None]
+        these: Any = ...
+        if len(flat) > step:
+            these = unravel(xp.arange(start, min(start + step, len(flat))), a.shape[:-2])
+        x, y = (v[these].reshape(-1, n, n).astype(dtype, copy=False) for v in (a, e))
+        scale = xp.asarray(_scales(*nearby(*(xp.abs(v).max(axis=(1, 2)) for v in (x, y)))))
         blocks = xp.zeros((len(x), 2 * n, 2 * n), dtype)
         with np.errstate(all="ignore"):
             blocks[:, :n, :n], blocks[:, n:, n:], blocks[:, :n, n:] = x, x, y * scale
             blocks, part = backend.expm(blocks), flat[start : start + step]
             part[:, :n], part[:, n:] = blocks[:, :n, :n], blocks[:, :n, n:] / scale
     return out
+
+
+def _scales(of_a: Array, of_e: Array) -> Array:
+    """From each matrix's largest entry, a power of two at which e adds no squarings.
+
+    The derivative is linear in e, so any scale can be undone.
+    """
+    xp, limits = backend_of(of_a).xp, np.finfo(of_a.dtype)
+    size_a, size_e = xp.frexp(of_a)[1], xp.frexp(of_e)[1]
+    shift = xp.clip(xp.clip(size_a, -10, 0) - size_e, limits.minexp + 1, -limits.minexp - 1)
+    return xp.ldexp(xp.ones(len(shift), limits.dtype), shift)[:, None, None]

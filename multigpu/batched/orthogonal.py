@@ -16,6 +16,7 @@ import numpy as np
 
 from multigpu.backend.exponents import divided
 from multigpu.backend.protocol import Array
+from multigpu.backend.reducing import along, any_true
 
 
 class Condensed(NamedTuple):
@@ -44,13 +45,14 @@ def condense(xp: ModuleType, rows: Array, tolerance: float) -> Condensed:
         for upper, lower in ((0, 1), (0, 2), (0, 3), (1, 2), (1, 3)):
             _rotate(xp, work[upper, upper:], work[lower, upper:])
         tiny = xp.minimum(xp.abs(work[0, 0]), xp.abs(work[1, 1])) <= tolerance
-        row = (2 * tiny.argmax(axis=0) + 1) * 2 ** len(levels)
-        vanished = xp.where(tiny.any(axis=0) & (vanished < 0), row, vanished)
+        if any_true(tiny):
+            row = (2 * along("argmax", tiny, 0) + 1) * 2 ** len(levels)
+            vanished = xp.where(along("any", tiny, 0) & (vanished < 0), row, vanished)
         levels.append(work[:2].copy())
         ties = xp.concatenate([work[2:, 2:], ties[:, :, 2 * merges :]], axis=2)
 
     tie = ties[:, :, 0]
-    dependent = (xp.abs(tie[:, :4]).max(axis=1) <= tolerance).any(axis=0)
+    dependent = along("any", xp.abs(tie[:, :4]).max(axis=1) <= tolerance, 0)
     return Condensed(tie, xp.where(dependent & (vanished < 0), m - 1, vanished), levels)
 
 

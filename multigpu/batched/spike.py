@@ -20,6 +20,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from multigpu.backend.protocol import Array, Backend, Breakdown
+from multigpu.backend.reducing import all_true, along, any_true, first_true, unravel
 from multigpu.batched import orthogonal
 from multigpu.batched.band_block import (
     Options,
@@ -122,8 +123,8 @@ def _piece(
             tie[row, 3], tie[row, 4] = w[..., end], g[..., end]
         arrays = {"g": g, "v": v, "w": w, "tie": tie, "vanished": xp.full(g.shape[:-1], -1)}
 
-        safe = (xp.abs(v) + xp.abs(w) <= _LARGEST_SPIKES).all(axis=-1)
-        if not safe.all():
+        if not all_true(small := xp.abs(v) + xp.abs(w) <= _LARGEST_SPIKES):
+            safe = along("all", small, -1)
             unsafe = xp.flatnonzero(~xp.broadcast_to(safe, g.shape[:-1]))
             rows = _rows_of(xp, [last_axis(x) for x in (*diagonals, b)], g.shape, unsafe, coupled)
             condensed = orthogonal.condense(xp, rows, singular_tolerance(n, g.dtype))
@@ -142,12 +143,12 @@ def _rows_of(
 ) -> Array:
     """(4, m, systems) for the systems with these flat indices, with zeros at uncoupled ends."""
     batch, m = (1, *shape[:-1]), shape[-1]
-    index = xp.unravel_index(chosen, batch)
+    index = unravel(chosen, batch)
     rows = xp.zeros((4, m, len(chosen)), operands[0].dtype)
     for k, x in enumerate(operands):
         length = m if x.shape[-1] == 1 else x.shape[-1]
         part = slice(m - length, m) if k == 0 else slice(length)
-        rows[k, part] = xp.broadcast_to(x, (*batch, length))[tuple(index)].T
+        rows[k, part] = xp.broadcast_to(x, (*batch, length))[index].T
     for side in (0, 1):
         if not coupled[side]:
             rows[2 * side, -side] = 0
@@ -186,9 +187,10 @@ def _join(
         found.append(
             Breakdown(breakdown.system, (piece.start, piece.stop - 1)[breakdown.pivot % 2])
         )
-    within = (vanished >= 0).any(axis=0) & xp.isfinite(ties).all(axis=(0, 1, 2))
-    if within.any():
-        first = int(within.argmax())
+    within = along("any", vanished >= 0, 0)
+    if any_true(within):
+        within = within & along("all", xp.isfinite(ties).reshape(-1, *batch), 0)
+    if (first := first_true(within)) is not None:
         pivots = vanished.reshape(len(pieces), -1)[:, first]
         j = int((pivots >= 0).argmax())
         found.append(Breakdown(first, rows[j].start + int(pivots[j])))
@@ -220,5 +222,5 @@ def _finish(backend: Backend, axis: int, piece: _Arrays, around: _Arrays) -> Arr
             levels = orthogonal.condense(xp, arrays["rows"], 0).levels
             lines = xp.moveaxis(x, axis, -1)[None]
             solved = orthogonal.expand(xp, levels, ends.reshape(4, -1)[:, unsafe])
-            lines[tuple(xp.unravel_index(unsafe, lines.shape[:-1]))] = solved.T
+            lines[unravel(unsafe, lines.shape[:-1])] = solved.T
     return x

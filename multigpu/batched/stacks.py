@@ -11,7 +11,8 @@ import numpy as np
 from multigpu.backend.entries import drop_imaginary_diagonal
 from multigpu.backend.exponents import are_tiny, divided, lifted_trsm, shift_in_place
 from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, WHOLE, Array, Band, DType, Trans
-from multigpu.backend.select import to_host
+from multigpu.backend.reducing import all_true, along, any_true, nearby
+from multigpu.backend.select import backend_of, to_host
 from multigpu.batched.chunk import Chunk
 from multigpu.batched.probes import MARGIN, PROBES, warn_if_ill_conditioned
 from multigpu.errors import NotPositiveDefiniteError, out_of_range
@@ -37,13 +38,14 @@ def _getrf(chunk: Chunk, a: Array) -> Array:
     if not a.size:
         return xp.tile(xp.arange(a.shape[1]), (len(a), 1))
     order = chunk.backend.getrf_stack(a)
-    if found := chunk.first(~xp.isfinite(a.diagonal(0, 1, 2))):
+    (diagonal,) = nearby(a.diagonal(0, 1, 2))
+    if found := chunk.first(~np.isfinite(diagonal)):
         raise out_of_range(found[0])
     return order
 
 
 def _substitute(chunk: Chunk, a: Array, x: Array, sweeps: Sequence[Triangle]) -> None:
-    tiny_pivots = are_tiny(a.diagonal(0, 1, 2)).any()
+    tiny_pivots = any_true(are_tiny(*nearby(a.diagonal(0, 1, 2))))
     for sweep in sweeps if x.size else ():
         trsm = partial(
             chunk.backend.trsm_stack, lower=sweep.lower, trans=sweep.trans, unit=sweep.unit
@@ -97,21 +99,23 @@ def solve_triangular(
 
 @named("slogdet")
 def slogdet(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
-    xp, a = chunk.backend.xp, chunk.load("a", a)
+    a = chunk.load("a", a)
     shifts = chunk.make_safe(a)
-    order, diagonal = _getrf(chunk, a), a.diagonal(0, 1, 2)
+    order, diagonal = nearby(_getrf(chunk, a), a.diagonal(0, 1, 2))
+    xp = backend_of(diagonal).xp
     # Each cycle of the permutation has one row that is its least; every other row is a swap.
     least = rows = xp.broadcast_to(xp.arange(a.shape[1]), order.shape)
     for _ in range(a.shape[1].bit_length()):
         least = xp.minimum(least, xp.take_along_axis(least, order, axis=1))
         order = xp.take_along_axis(order, order, axis=1)
-    odd, sizes = (least != rows).sum(axis=1) % 2, xp.abs(diagonal)
+    odd, sizes = along("sum", least != rows, 1) % 2, xp.abs(diagonal)
     with np.errstate(divide="ignore"):
         phases = divided(xp, diagonal, xp.where(sizes == 0, 1, sizes))
         sign = phases.prod(axis=1) * (1 - 2 * odd) + 0
         log = xp.log(sizes.astype(np.float64)).sum(axis=1)
     log -= xp.asarray(np.ravel(shifts) * a.shape[1] * np.log(2))
-    return [chunk.shaped(sign.astype(a.dtype)), chunk.shaped(log.astype(sizes.dtype))], None
+    results = sign.astype(a.dtype), log.astype(sizes.dtype)
+    return [chunk.shaped(chunk.backend.asarray(x)) for x in results], None
 
 
 class Worst(NamedTuple):
@@ -144,7 +148,8 @@ def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Wor
     _, n, k = b.shape
     shifts = chunk.make_safe(a) - chunk.make_safe(b, sides=True)
     with np.errstate(all="ignore"):
-        norm = xp.minimum(xp.abs(a).sum(axis=1).max(axis=1), np.finfo(a.dtype).max)
+        (norm,) = nearby(xp.abs(a).sum(axis=1).max(axis=1))
+    scale = xp.asarray(np.sqrt(np.minimum(norm, np.finfo(a.dtype).max)))
     sweeps = Triangle(True, unit=not definite), Triangle(definite, "C" if definite else "N")
     if definite:
         _potrf(chunk, a)
@@ -152,7 +157,7 @@ def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Wor
         b = xp.take_along_axis(b, _getrf(chunk, a)[:, :, None], axis=1)
         chunk.check_diagonal(a)
 
-    x, scale = chunk.empty(n, k + PROBES), xp.sqrt(norm)
+    x = chunk.empty(n, k + PROBES)
     probes = np.random.default_rng(0).standard_normal((n, PROBES)).astype(norm.dtype)
     x[:, :, :k], x[:, :, k:] = b, scale[:, None, None] * chunk.backend.asarray(probes)
     _substitute(chunk, a, x, sweeps)
@@ -166,9 +171,10 @@ def _condition(
     xp, eps = chunk.backend.xp, np.finfo(a.dtype).eps
     with np.errstate(all="ignore"):
         sums = xp.abs(probed).sum(axis=1)
-        if (sums.max(axis=1) * scale * (eps * MARGIN) < 1).all():
+        growth, size = nearby(sums.max(axis=1), scale)
+        if all_true(growth * size * (eps * MARGIN) < 1):
             return None
-        worst = xp.take_along_axis(probed, sums.argmax(axis=1)[:, None, None], axis=2)
+        worst = xp.take_along_axis(probed, along("argmax", sums, 1)[:, None, None], axis=2)
         y = chunk.empty(a.shape[1], 1)
         y[...] = scale[:, None, None] * worst / xp.where(worst == 0, 1, xp.abs(worst))
         adjoint = [s._replace(trans="C" if s.trans == "N" else "N") for s in reversed(sweeps)]

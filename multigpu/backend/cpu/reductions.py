@@ -18,7 +18,7 @@ def _diagonals(a: Array) -> tuple[Array, Array]:
 
 def tridiagonalize(a: Array) -> tuple[Array, Array]:
     if columnwise.suits(a, _SMALL):
-        return columnwise.tridiagonalize(np, a)
+        return columnwise.tridiagonalize(columnwise.Reflections(np), a)
     n, (d, e), tau = a.shape[2], _diagonals(a), np.empty(a.shape[2], a.dtype)
     reduce, form = ("hetrd", "ungtr") if a.dtype.kind == "c" else ("sytrd", "orgtr")
     for i, matrix in enumerate(a):
@@ -29,7 +29,7 @@ def tridiagonalize(a: Array) -> tuple[Array, Array]:
 
 def bidiagonalize(a: Array) -> tuple[Array, Array, Array]:
     if columnwise.suits(a, _SMALL):
-        return columnwise.bidiagonalize(np, a)
+        return columnwise.bidiagonalize(columnwise.Reflections(np), a)
     (count, m, n), (d, e) = a.shape, _diagonals(a)
     vh, (left, right) = np.empty((count, n, n), a.dtype).swapaxes(1, 2), np.empty((2, n), a.dtype)
     form = "ungbr" if a.dtype.kind == "c" else "orgbr"

@@ -34,7 +34,7 @@ def getrf(a: Array) -> Array:
 
 def geqrf(a: Array) -> Array:
     if columnwise.suits(a, _SMALL // 2):
-        return columnwise.geqrf(np, a)
+        return columnwise.geqrf(columnwise.Reflections(np), a)
     return np.stack([lapack.geqrf(matrix) for matrix in a])
 
 

@@ -47,7 +47,7 @@ def eigh(handle: int, a: Array, vectors: bool) -> Array:
             buffers = work.ptr, on_device, host.ctypes.data, on_host
             cusolverDn.xsyev_batched(*given, *buffers, info[i:].data.ptr, size)
             cupy.cuda.get_current_stream().synchronize()  # before the host's buffer goes
-        failed = bool(info.any())
+        failed = bool(info.get().any())
     if failed:
         raise not_converged("cuSOLVER's eigensolver")
     put_in_order(values, [a] if vectors else [], descending=False)

@@ -23,7 +23,7 @@ DTYPES = tuple(np.dtype(char) for char in "fdFD")
 FULL_LENGTHS = (2, 4, 8)
 """Only runs of this many block rows get the kernels that are specialized for full runs."""
 SWEPT_ROWS = 8
-VECTOR_THREADS = 256
+VECTOR_THREADS = REFLECTION_THREADS = 256
 PANEL_THREADS, PANEL_BLOCKS, PANEL_SOLVED = 256, 128, 256
 OPTIONS = ("--std=c++17",)
 
@@ -74,6 +74,11 @@ def vectors(dtype: DType) -> Program:
 @cache
 def swaps(dtype: DType) -> Program:
     return Program("swaps.cu", dtype)
+
+
+@cache
+def reflections(dtype: DType) -> Program:
+    return _program("reflections.cu", dtype, THREADS=REFLECTION_THREADS)
 
 
 @cache
@@ -195,7 +200,7 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
     turns = cycle(range(11))
     yield modular()
     for dtype in DTYPES:
-        yield from (matrices(dtype), swaps(dtype), expm_steps(dtype))
+        yield from (matrices(dtype), swaps(dtype), reflections(dtype), expm_steps(dtype))
         yield from (sparse(dtype), vectors(dtype), *panels(dtype))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}
         for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3

@@ -8,6 +8,7 @@ from nvmath.bindings import cublas, cusolverDn
 
 from multigpu.backend import columnwise
 from multigpu.backend.cuda.blas import LOWER, PREFIX
+from multigpu.backend.cuda.reflections import reflections_for
 from multigpu.backend.cuda.staging import read_integer
 from multigpu.backend.protocol import Array
 
@@ -32,7 +33,7 @@ def _diagonals(a: Array) -> Array:
 
 def tridiagonalize(handle: int, a: Array) -> tuple[Array, Array]:
     if columnwise.suits(a, _SMALL) or a.shape[2] == 1:
-        return columnwise.tridiagonalize(cupy, a)
+        return columnwise.tridiagonalize(reflections_for(a), a)
     n, (d, e), tau = a.shape[2], _diagonals(a), cupy.zeros(a.shape[2], a.dtype)
     reduce, form = ("hetrd", "ungtr") if a.dtype.kind == "c" else ("sytrd", "orgtr")
     for i, matrix in enumerate(a):
@@ -43,7 +44,7 @@ def tridiagonalize(handle: int, a: Array) -> tuple[Array, Array]:
 
 def bidiagonalize(handle: int, a: Array) -> tuple[Array, Array, Array]:
     if columnwise.suits(a, _SMALL) or a.shape[2] == 1:
-        return columnwise.bidiagonalize(cupy, a)
+        return columnwise.bidiagonalize(reflections_for(a), a)
     (count, m, n), (d, e) = a.shape, _diagonals(a)
     vh, (left, right) = (
         cupy.empty((count, n, n), a.dtype).swapaxes(1, 2),

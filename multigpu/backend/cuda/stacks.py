@@ -11,7 +11,9 @@ from nvmath.bindings import cublas, cusolverDn
 from multigpu.backend import columnwise
 from multigpu.backend.cuda import blas, lapack, programs
 from multigpu.backend.cuda.compiler import kernel
+from multigpu.backend.cuda.reflections import reflections_for
 from multigpu.backend.protocol import Array, Trans
+from multigpu.backend.reducing import all_true, along, any_true, nearby
 
 Handles = Callable[[str], int]
 _AT_ONCE = 2**16 - 1
@@ -24,7 +26,10 @@ def _one_by_one(a: Array) -> bool:
 
 
 def _pointers(a: Array) -> Array:
-    return a.data.ptr + a.strides[0] * cupy.arange(len(a), dtype=np.int64)
+    start, step = a.data.ptr, a.strides[0]
+    if not step:
+        return cupy.full(len(a), start, np.int64)
+    return cupy.arange(start, start + len(a) * step, step, dtype=np.int64)
 
 
 def _batches(*arrays: Array) -> Iterator[tuple[int, ...]]:
@@ -43,8 +48,11 @@ def potrf(handles: Handles, a: Array) -> Array:
     for matrices, status, count in _batches(pointers, info):
         routine(handles("solver"), blas.LOWER, n, matrices, n, status, count)
     # Overflow in an indefinite matrix makes a NaN pivot, which this routine may let pass.
-    undefined = cupy.isnan(a.diagonal(0, 1, 2))
-    return cupy.where((info == 0) & undefined.any(axis=1), undefined.argmax(axis=1), info - 1).get()
+    failed, undefined = info.get() - 1, cupy.isnan(a.diagonal(0, 1, 2))
+    if not any_true(undefined):
+        return failed
+    undefined = undefined.get()
+    return np.where((failed == -1) & undefined.any(axis=1), undefined.argmax(axis=1), failed)
 
 
 def getrf(handles: Handles, a: Array) -> Array:
@@ -63,10 +71,10 @@ def getrf(handles: Handles, a: Array) -> Array:
     order = _orders(a, pivots)
     # cuBLAS goes wrong after a pivot that is zero or has no reciprocal, and it compares complex
     # candidates by their squares.
-    sizes, limits = abs(a.diagonal(0, 1, 2)), np.finfo(a.dtype)
+    (sizes,), limits = nearby(abs(a.diagonal(0, 1, 2))), np.finfo(a.dtype)
     least = 4 * float(limits.tiny) if a.dtype.kind == "f" else 2.0 ** (limits.minexp // 2 + 2)
-    trusted = ((sizes > least) & (sizes < 1 / least)).all(axis=1)
-    if (doubtful := cupy.flatnonzero(~trusted)).size:
+    if not all_true(trusted := (sizes > least) & (sizes < 1 / least)):
+        doubtful = cupy.flatnonzero(cupy.asarray(~along("all", trusted, 1)))
         again = original[doubtful]
         order[doubtful] = columnwise.getrf(cupy, again)
         a[doubtful] = again
@@ -76,13 +84,13 @@ def getrf(handles: Handles, a: Array) -> Array:
 def geqrf(handles: Handles, a: Array) -> Array:
     # cuBLAS's batched QR squares entries without scaling them, and so overflows and underflows.
     if columnwise.suits(a, 128):
-        return columnwise.geqrf(cupy, a)
+        return columnwise.geqrf(reflections_for(a), a)
     return cupy.stack([lapack.geqrf(handles("solver"), matrix) for matrix in a])
 
 
 def _orders(a: Array, pivots: Array) -> Array:
     order, count = cupy.empty(a.shape[:2], np.int64), len(a)
-    arguments = cupy.clip(pivots, 1, a.shape[1]), *a.shape, order
+    arguments = pivots, *a.shape, order
     kernel(programs.swaps(a.dtype), "row_orders")((-(-count // 64),), (64,), arguments)
     return order
 

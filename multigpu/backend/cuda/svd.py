@@ -59,7 +59,7 @@ def _polar(handle: int, a: Array, u: Array, s: Array, vh: Array) -> bool:
     work, host = cupy.cuda.alloc(on_device), np.empty(on_host, np.uint8)
     buffers = work.ptr, on_device, host.ctypes.data, on_host
     perturbation = cusolverDn.xgesvdp(*given, *buffers, info.data.ptr)
-    if info.any() or perturbation != 0:
+    if info.item() or perturbation != 0:
         return False
     vh[...] = v.conj().T
     return bool(_is_accurate(a[None], u[None], s[None], vh[None])[0])
@@ -86,11 +86,11 @@ def _jacobi(handle: int, a: Array, u: Array, s: Array, vh: Array) -> list[int]:
             handle, 1, *problem, work.ptr, size, info[these].data.ptr, *settings
         )
         u[these], vh[these] = ut[:, :n].swapaxes(1, 2), vt.conj()
-    return cupy.flatnonzero((info != 0) | ~_is_accurate(a, u, s, vh)).tolist()
+    return np.flatnonzero((info.get() != 0) | ~_is_accurate(a, u, s, vh)).tolist()
 
 
 def _is_accurate(a: Array, u: Array, s: Array, vh: Array) -> Array:
-    """For each matrix, whether the residual and the loss of orthogonality are small on probes."""
+    """On the host, whether each residual and loss of orthogonality is small on probes."""
     _, m, n = a.shape
     x = np.linalg.qr(np.random.default_rng(0).standard_normal((n, min(n, 8))))[0]
     x = cupy.asarray(x.astype(a.dtype))
@@ -98,4 +98,4 @@ def _is_accurate(a: Array, u: Array, s: Array, vh: Array) -> Array:
     errors = [(a @ x - u @ (s[:, :, None] * rotated)) / cupy.maximum(s[:, :1, None], 1e-30)]
     for q, y in ((u, u @ x), (vh, rotated)):
         errors.append((q.swapaxes(1, 2) @ y.conj()).conj() - x)
-    return (abs(cupy.concatenate(errors, axis=1)) ** 2).sum(axis=1).max(axis=1) <= limit**2
+    return (abs(cupy.concatenate(errors, axis=1)) ** 2).sum(axis=1).max(axis=1).get() <= limit**2

@@ -9,7 +9,9 @@ extern "C" __global__ void row_orders(const int* __restrict__ pivots, Index coun
   Index* order = orders + matrix * rows;
   for (Index i = 0; i < rows; ++i) order[i] = i;
   for (Index i = 0; i < swaps; ++i) {
-    const Index other = pivots[matrix * swaps + i] - 1, moved = order[other];
+    // After a breakdown, cuBLAS's pivots may lie outside the matrix.
+    const Index other = min(max(Index(pivots[matrix * swaps + i]), Index(1)), rows) - 1;
+    const Index moved = order[other];
     order[other] = order[i];
     order[i] = moved;
   }
