@@ -78,7 +78,10 @@ class CudaSparse:
 
         if not (len(a.data) and len(b.data)):
             return _blank(a.height, b.width, 0, a.dtype)
-        c = spgemm(self.export(a), self.export(b))
+        left, right = self.export(a), self.export(b)
+        # Our rows are always sorted, and CuPy would compile for seconds to check that.
+        left.has_canonical_format = right.has_canonical_format = True
+        c = spgemm(left, right)
         return Csr(c.indptr, c.indices, c.data, b.width)
 
     def transpose(self, a: Csr) -> Csr:

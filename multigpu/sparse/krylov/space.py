@@ -127,7 +127,8 @@ class Space:
     def largest(self, *arrays: Array) -> Array:
         """Return on the host each array's largest modulus by column. NaN counts as infinity."""
         xp = self.backend.xp
-        sizes = xp.stack([abs(x).max(axis=0) for x in arrays]).astype(np.float64)
+        # For a single column, CuPy has the maximum prebuilt only along the last axis.
+        sizes = xp.stack([abs(x).T.max(axis=-1) for x in arrays]).astype(np.float64)
         return to_host(
             self.communicator.allreduce(xp.where(xp.isnan(sizes), np.inf, sizes), largest=True)
         )

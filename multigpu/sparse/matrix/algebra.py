@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.backend.select import to_host
+from multigpu.backend.reducing import nearby
+from multigpu.backend.select import backend_of, to_host
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.data.memory_checks import check_host_room
 from multigpu.runtime.data.operands import common_dtype
@@ -96,10 +97,11 @@ def _multiply(backend: Backend, block: Block, parts: list[Box], dtype: DType) ->
 
 
 def _slabs(backend: Backend, a: Csr, b: Csr) -> Iterator[Csr]:
-    xp = backend.xp
-    before = csr.offsets(xp, xp.diff(b.indptr)[a.indices], np.int64)[a.indptr]
+    indptr, indices, of_b = nearby(a.indptr, a.indices, b.indptr)
+    xp = backend_of(indptr).xp
+    before = csr.offsets(xp, xp.diff(of_b)[indices], np.int64)[indptr]
     # Unless entries cancel, a row of the product is as long as the mean of those that it adds up.
-    csr.check_size(least := int((xp.diff(before) // xp.maximum(xp.diff(a.indptr), 1)).sum()))
+    csr.check_size(least := int((xp.diff(before) // xp.maximum(xp.diff(indptr), 1)).sum()))
     if backend.name == "cpu":
         check_host_room(2 * least * (a.dtype.itemsize + 4))
     limits = xp.arange(
@@ -146,7 +148,7 @@ def _transpose(backend: Backend, block: Block, height: int, conj: bool) -> _Tran
 
 @named("part")
 def _part(backend: Backend, whole: _Transposed, share: range) -> _Transposed:
-    start, stop = (int((whole.rows < edge).sum()) for edge in (share.start, share.stop))
+    start, stop = csr.count_below(whole.rows, share.start, share.stop)
     return _Transposed(whole.rows[start:stop] - share.start, csr.cut(whole.matrix, start, stop))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.reducing import all_finite, first_true
 from multigpu.backend.select import backend_of, to_host
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import not_finite
@@ -47,11 +48,15 @@ class Block(DevicePayload):
     def of(cls, a: Csr, rows: range, share: range, blocksize: csr.Blocksize | None) -> Block:
         xp, c = backend_of(a.data).xp, blocksize[1] if blocksize else 1
         own = share if len(share) <= max(len(a.data), len(rows)) else share[:0]
+        if len(own) == a.width:  # Every column is the block's own, and keeps its number.
+            csr.check_size(a.width)
+            a = a._replace(indices=a.indices.astype(np.int32, copy=False))
+            return cls(csr.blocked(a, blocksize), rows, own, xp.empty(0, np.int64), 0, a.width)
         outside = (a.indices < own.start) | (a.indices >= own.stop)
         foreign = a.indices[outside].astype(np.int64)
         ghosts = (xp.unique(foreign // c)[:, None] * c + xp.arange(c)).ravel()
         csr.check_size(len(own) + len(ghosts))
-        below = int((ghosts < own.start).sum())
+        (below,) = csr.count_below(ghosts, own.start)
         local = (a.indices - (own.start - below)).astype(np.int32, copy=False)
         local[outside] = xp.searchsorted(ghosts, foreign) + (foreign >= own.stop) * len(own)
         matrix = csr.blocked(Csr(a.indptr, local, a.data, len(own) + len(ghosts)), blocksize)
@@ -62,10 +67,10 @@ class Block(DevicePayload):
 
     def columns(self) -> Array:
         """Return the index in the whole matrix of each column of `matrix`."""
-        xp = backend_of(self.ghosts).xp
-        own = xp.arange(self.own.start, self.own.stop)
-        parts = self.ghosts[: self.below], own, self.ghosts[self.below :]
-        return xp.concatenate(parts).astype(csr.index_type(self.width))
+        xp, dtype = backend_of(self.ghosts).xp, csr.index_type(self.width)
+        own = xp.arange(self.own.start, self.own.stop, dtype=dtype)
+        ghosts = self.ghosts.astype(dtype)
+        return xp.concatenate([ghosts[: self.below], own, ghosts[self.below :]])
 
     def whole_rows(self) -> Csr:
         """Return the rows as CSR, with the column indices of the whole matrix."""
@@ -77,6 +82,10 @@ class Block(DevicePayload):
     def split(self) -> tuple[Csr, Csr]:
         """Return as CSR the entries in the `own` columns, renumbered from 0, and the others."""
         a = csr.unblocked(self.matrix)
+        if not len(self.ghosts):
+            xp = backend_of(a.data).xp
+            indices, data = xp.empty(0, a.indices.dtype), xp.empty(0, a.dtype)
+            return a, Csr(xp.zeros_like(a.indptr), indices, data, a.width)
         inside = (a.indices >= self.below) & (a.indices < self.below + len(self.own))
         mine = csr.select(a, inside)
         mine = mine._replace(indices=mine.indices - self.below, width=len(self.own))
@@ -88,9 +97,9 @@ class Block(DevicePayload):
         return replace(self, matrix=csr.select(a, a.indices <= csr.rows_of(a) + self.below))
 
     def check_finite(self, name: str) -> None:
-        if not np.isfinite(self.matrix.data).all():
+        if not all_finite(self.matrix.data):
             a = self.whole_rows()
-            at = csr.first(~np.isfinite(a.data))
+            at = first_true(~np.isfinite(a.data))
             row = self.rows[int(csr.rows_of(a)[at])]
             raise not_finite(name, a.data[at].item(), row, int(a.indices[at]))
 
@@ -112,7 +121,7 @@ class Halo(DevicePayload):
 
 def check_finite(name: str, x: Array, first_row: int) -> None:
     """Raise if `x`, the rows of a dense operand from `first_row` on, holds NaN or infinity."""
-    if (at := csr.first(~np.isfinite(x))) is not None:
+    if not all_finite(x) and (at := first_true(~np.isfinite(x))) is not None:
         row, column = divmod(at, x.size // len(x))
         raise not_finite(name, to_host(x[row : row + 1]).flat[column], first_row + row, column)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.reducing import along, is_tiny, nearby
 from multigpu.backend.select import backend_of, to_host
 from multigpu.backend.sparse_protocol import MOST_ENTRIES, Csr
 
@@ -53,8 +53,8 @@ def offsets(xp: Any, counts: Array, dtype: Any) -> Array:
 def rows_of(a: Csr) -> Array:
     """Return each entry's row, or in BSR each block's block row."""
     xp = _xp(a)
-    if xp is np:
-        return np.repeat(np.arange(len(a.indptr) - 1), np.diff(a.indptr))
+    if xp is np or is_tiny(len(a.indptr) + len(a.data)):
+        return xp.asarray(np.repeat(np.arange(len(a.indptr) - 1), np.diff(to_host(a.indptr))))
     return xp.searchsorted(a.indptr, xp.arange(len(a.data), dtype=a.indptr.dtype), "right") - 1
 
 
@@ -74,9 +74,27 @@ def take(a: Csr, rows: Array) -> Csr:
     return Csr(indptr, a.indices[entries], a.data[entries], a.width)
 
 
+def selector(xp: Any, mask: Array) -> Array:
+    """Return an index that selects the entries of a vector that `mask` does.
+
+    That is a list of places if the mask is tiny, since CuPy compiles several kernels for a mask.
+    """
+    if xp is np or not is_tiny(len(mask)):
+        return mask
+    return xp.asarray(np.flatnonzero(to_host(mask)))
+
+
 def select(a: Csr, keep: Array) -> Csr:
-    before = offsets(_xp(a), keep, a.indptr.dtype)
-    return Csr(before[a.indptr], a.indices[keep], a.data[keep], a.width)
+    xp, (keep, indptr) = _xp(a), nearby(keep, a.indptr)
+    before, kept = offsets(backend_of(keep).xp, keep, indptr.dtype), selector(xp, keep)
+    return Csr(xp.asarray(before[indptr]), a.indices[kept], a.data[kept], a.width)
+
+
+def count_below(ascending: Array, *edges: int) -> list[int]:
+    """Return how many of the `ascending` numbers are less than each edge."""
+    (ascending,) = nearby(ascending)
+    xp = backend_of(ascending).xp
+    return xp.searchsorted(ascending, xp.asarray(edges, ascending.dtype)).tolist()
 
 
 def stacked(parts: Sequence[Csr], dtype: DType) -> Csr:
@@ -109,7 +127,7 @@ def abreast(parts: Sequence[Csr]) -> Csr:
 
 def from_dense(x: Array) -> Csr:
     xp, stored = backend_of(x).xp, x != 0
-    indptr = offsets(xp, stored.sum(axis=1), index_type(x.size))
+    indptr = offsets(xp, along("sum", stored, 1), index_type(x.size))
     return Csr(indptr, xp.nonzero(stored)[1].astype(index_type(x.shape[1])), x[stored], x.shape[1])
 
 
@@ -155,11 +173,6 @@ def unblocked(a: Csr) -> Csr:
 
 def diagonal(a: Csr) -> Array:
     rows, out = rows_of(a), _xp(a).zeros(a.height, a.dtype)
-    found = a.indices == rows
+    found = selector(_xp(a), a.indices == rows)
     out[rows[found]] = a.data[found]
     return out
-
-
-def first(mask: Array) -> int | None:
-    """Return the flat index, in C order, of the first true entry, or None if there is none."""
-    return int(mask.argmax()) if math.prod(mask.shape) and mask.any() else None

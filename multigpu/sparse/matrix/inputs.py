@@ -10,6 +10,8 @@ import numpy as np
 import scipy.sparse
 
 from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.reducing import all_true, any_true, is_tiny, nearby
+from multigpu.backend.select import backend_of
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.runtime.data.memory_checks import check_host_room
 from multigpu.runtime.data.operands import as_operand, common_dtype
@@ -46,6 +48,8 @@ def compressed(m: Any, name: str) -> Csr:
     _check_indices(m, name)
     if library is scipy.sparse:  # Even an empty row has an offset, and takes part in the census.
         check_host_room(24 * shape[0])
+    elif is_tiny(m.data.size + shape[0] + shape[1]):  # CuPy's conversions compile for seconds.
+        return csr.on_device(backend_of(m.data), compressed(m.get(), name))
     if m.dtype.kind in "iu" and m.format in ("coo", "csr", "csc", "bsr"):
         m = copy.copy(m)
         m.data = m.data.astype(dtype)  # Integer sums of duplicates could wrap round.
@@ -62,7 +66,7 @@ def compressed(m: Any, name: str) -> Csr:
 def _ascends(a: Csr) -> bool:
     rises = np.concatenate([a.indptr[:1] == 0, a.indices[1:] > a.indices[:-1], a.indptr[:1] == 0])
     rises[a.indptr] = True
-    return bool(rises.all())
+    return all_true(rises)
 
 
 def _check_indices(m: Any, name: str) -> None:
@@ -73,12 +77,12 @@ def _check_indices(m: Any, name: str) -> None:
     elif m.format in ("csr", "csc", "bsr"):
         sides = np.floor_divide((1, *m.shape)[-2:], getattr(m, "blocksize", 1))
         lines, length = sides[::-1] if m.format == "csc" else sides
-        indptr, stored = m.indptr, min(len(m.indices), len(m.data))
+        (indptr,), stored = nearby(m.indptr), min(len(m.indices), len(m.data))
         if (
             len(indptr) != lines + 1
             or indptr[0]
             or indptr[-1] > stored
-            or (np.diff(indptr) < 0).any()
+            or any_true(np.diff(indptr) < 0)
         ):
             raise ValueError(f"{name} is damaged: its indptr does not rise from 0 to its entries")
         bounded = [(m.indices[: int(indptr[-1])], length)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from multigpu.backend.protocol import Array, DType
+from multigpu.backend.reducing import nearby
 from multigpu.backend.select import backend_of, to_host
 from multigpu.backend.sparse_protocol import Csr
 
@@ -28,12 +29,13 @@ class Census(NamedTuple):
 
     @classmethod
     def of(cls, a: Csr) -> Census:
-        xp = backend_of(a.data).xp
-        weights = a.indptr + xp.arange(a.height + 1)
+        (indptr,) = nearby(a.indptr)
+        xp = backend_of(indptr).xp
+        weights = indptr + xp.arange(a.height + 1)
         steps = xp.asarray(np.arange(_SAMPLES + 1) * (len(a.data) + a.height) // _SAMPLES)
         found = to_host(xp.searchsorted(weights, steps))
         rows = np.union1d(found, np.maximum(found - 1, 0))  # This samples both ends of a long row.
-        return cls(a.width, a.dtype, rows, to_host(a.indptr[xp.asarray(rows)]).astype(np.int64))
+        return cls(a.width, a.dtype, rows, to_host(indptr[xp.asarray(rows)]).astype(np.int64))
 
     @classmethod
     def joined(cls, parts: Sequence[Census], dtype: DType) -> Census:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.reducing import nearby
 from multigpu.backend.select import to_host
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.plan import Plan
@@ -81,11 +82,15 @@ def _select(plan: Plan, a: DistributedCsr, count: int) -> tuple[int, list[int]]:
 
 @named("histogram")
 def _histogram(backend: Backend, block: Block, prefix: int, shift: int) -> Array:
-    keys = _keys(block.matrix.data) >> shift
+    (keys,) = nearby(_keys(block.matrix.data))
+    keys = keys >> shift
     digits = keys[keys >> _DIGIT == prefix] & (2**_DIGIT - 1)
-    if not len(digits):
-        return np.zeros(2**_DIGIT, np.int64)
-    return to_host(backend.xp.bincount(digits, minlength=2**_DIGIT))
+    if isinstance(digits, np.ndarray):
+        return np.bincount(digits, minlength=2**_DIGIT)
+    # CuPy's bincount compiles for seconds, while its radix sort is prebuilt.
+    xp, digits = backend.xp, digits.astype(np.int32)
+    digits.sort()
+    return np.diff(to_host(xp.searchsorted(digits, xp.arange(2**_DIGIT + 1, dtype=np.int32))))
 
 
 @named("prune")

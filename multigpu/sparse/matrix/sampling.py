@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.reducing import nearby
 from multigpu.runtime.data.operands import as_operand, common_dtype
 from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.monitoring.telemetry import named
@@ -79,7 +80,8 @@ def vdot(A: Any, y: Any) -> Any:
 
 
 def _dot(x: Array, y: Array) -> complex:
-    return (x.conj() * y).sum(dtype=np.result_type(y.dtype, np.float64)).item()
+    (terms,) = nearby(x.conj() * y)
+    return terms.sum(dtype=np.result_type(y.dtype, np.float64)).item()
 
 
 @named("with_dense")

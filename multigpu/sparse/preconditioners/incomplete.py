@@ -9,6 +9,7 @@ import numpy as np
 
 from multigpu.backend.exponents import shifted
 from multigpu.backend.protocol import Array, Backend
+from multigpu.backend.reducing import first_true, nearby
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import NotPositiveDefiniteError, SingularMatrixError, out_of_range
 from multigpu.runtime.data.payload import DevicePayload
@@ -78,7 +79,7 @@ def _with_diagonal(backend: Backend, a: Csr) -> Csr:
 def jacobi(backend: Backend, block: Block) -> Factors:
     block.check_finite("A")
     diagonal = csr.diagonal(block.split()[0])
-    if (row := csr.first(diagonal == 0)) is not None:
+    if (row := first_true(diagonal == 0)) is not None:
         raise ZeroPivotError(block.rows[row])
     exponent = exponent_for(diagonal)
     return Factors(diagonal=shifted(backend.xp, diagonal, exponent), exponent=exponent)
@@ -93,10 +94,10 @@ def ilu0(backend: Backend, block: Block, boost: float | None) -> Factors:
     on_diagonal = a.indices == rows
     if boost:  # cuSPARSE boosts only the pivots that it divides by.
         a.data[on_diagonal & (abs(a.data) <= boost)] = boost
-    if (at := csr.first((on_diagonal & (a.data == 0)) | ~np.isfinite(a.data))) is not None:
+    if (at := first_true((on_diagonal & (a.data == 0)) | ~np.isfinite(a.data))) is not None:
         raise out_of_range() if a.data[at] else ZeroPivotError(block.rows[int(rows[at])])
     upper = csr.select(a, a.indices >= rows)
-    a.data[on_diagonal] = 1
+    a.data[csr.selector(backend.xp, on_diagonal)] = 1
     return _factors(backend, csr.select(a, a.indices <= rows), upper, 0, exponent)
 
 
@@ -113,21 +114,22 @@ def ic0(backend: Backend, block: Block, shift: float | None) -> Factors:
     above = backend.sparse.transpose(below._replace(data=below.data.conj()))
     a = _with_diagonal(backend, backend.sparse.add(below, above))
     rows, diagonal = csr.rows_of(a), csr.diagonal(own).real
-    on_diagonal, noise = a.indices == rows, diagonal * np.finfo(a.dtype).eps
-    if (row := csr.first(diagonal <= 0)) is not None and shift is None:
+    on_diagonal, (given,) = csr.selector(backend.xp, a.indices == rows), nearby(diagonal)
+    noise = given * np.finfo(a.dtype).eps
+    if (row := first_true(given <= 0)) is not None and shift is None:
         raise BreakdownError(block.rows[row])
 
     for tried in _SHIFTS if shift is None else [shift]:
         a.data[on_diagonal] = diagonal * (1 + tried)
         data = backend.sparse.ilu0(a, None)
-        pivots = data[on_diagonal].real
-        if (row := csr.first(~((pivots > abs(noise)) & np.isfinite(pivots)))) is None:
+        (pivots,) = nearby(data[on_diagonal].real)
+        if (row := first_true(~((pivots > abs(noise)) & np.isfinite(pivots)))) is None:
             break
     else:
         raise BreakdownError(block.rows[row or 0])
     data[on_diagonal] = 1
     lower = csr.select(a._replace(data=data), a.indices <= rows)
-    lower = lower._replace(data=lower.data * np.sqrt(pivots)[lower.indices])
+    lower = lower._replace(data=lower.data * backend.asarray(np.sqrt(pivots))[lower.indices])
     upper = backend.sparse.transpose(lower._replace(data=lower.data.conj()))
     return _factors(backend, lower, upper, tried, exponent)
 

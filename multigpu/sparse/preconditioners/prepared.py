@@ -12,6 +12,7 @@ import numpy as np
 from multigpu.backend.entries import IN_RANGE
 from multigpu.backend.exponents import shifted
 from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.reducing import all_finite
 from multigpu.backend.sparse_protocol import Csr, Triangular
 from multigpu.errors import overflow, unless_closed
 from multigpu.runtime.data.payload import DevicePayload
@@ -67,7 +68,7 @@ class Triangle(DevicePayload):
 
 
 def check_solution(x: Array, b: Array, name: str, first_row: int) -> None:
-    if not np.isfinite(x).all():
+    if not all_finite(x):
         check_finite(name, b, first_row)
         raise overflow("the solution", x.dtype)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType, Trans
+from multigpu.backend.reducing import first_true
 from multigpu.backend.sparse_protocol import Csr
 from multigpu.errors import SingularMatrixError
 from multigpu.runtime.data.operands import check_choice, common_dtype
@@ -123,7 +124,7 @@ def _analyse(backend: Backend, block: Block, lower: bool, unit: bool) -> _Rows:
     own, coupling = block.split()
     if unit:
         own = backend.sparse.add(own, csr.identity(backend.xp, own.height, 1, own.dtype))
-    elif (row := csr.first(csr.diagonal(own) == 0)) is not None:
+    elif (row := first_true(csr.diagonal(own) == 0)) is not None:
         raise SingularMatrixError(block.rows[row])
     ghosts = coupling.indices - (0 if lower else own.width)
     coupling = coupling._replace(indices=ghosts, width=len(block.ghosts))
