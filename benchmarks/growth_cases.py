@@ -229,6 +229,8 @@ _FACTOR = ".zarr", lambda d: mg.LU(replace(d, chunks=None).square())
 ARRAYS: dict[str, Case] = {
     "asarray": _of(mg.asarray, "stack"),
     "asarray, square": _of(mg.asarray, "square"),
+    "eye": lambda d: partial(mg.eye, d.side(400)),
+    "pairwise": lambda d: partial(mg.pairwise, np.subtract.outer, d.cut(random(d.side(400)))),
     "to_numpy": lambda d: partial(mg.to_numpy, mg.asarray(d.stack())),
     **{f"save, {ending}": _save(ending, make) for ending, make in _FILES.items()},
     **{f"load, {ending}": _load(ending, make) for ending, make in _FILES.items()},

@@ -13,6 +13,11 @@ Value = TypeVar("Value")
 
 _LIBRARIES = {"multigpu", "dask", "distributed", "tornado", "IPython"}
 
+LOST_DATA = (
+    "data that this needs is no longer on the workers, and cannot be recomputed; "
+    "send it again with mg.asarray"
+)
+
 
 class MultiGPUError(Exception):
     """Base of this package's errors."""

@@ -16,7 +16,7 @@ from multigpu.dense.matrix.distribution import Tiling, in_strips, whole_columns
 from multigpu.dense.run import Job, Output, State
 from multigpu.errors import unless_closed
 from multigpu.runtime.data.arrays import asarray
-from multigpu.runtime.data.operands import common_dtype, is_dask, is_stored
+from multigpu.runtime.data.operands import common_dtype, is_dask
 from multigpu.runtime.data.recipes import streamed
 from multigpu.runtime.execution.executor import Executor, executor_of
 from multigpu.runtime.execution.placement import Placement, place
@@ -71,7 +71,7 @@ class Context(NamedTuple):
 
         def build(plan: Plan) -> Returned:
             made = cost.matrices * math.prod(cost.shape) + sum(math.prod(x.shape) for x in results)
-            recipes = [_streamed(plan, x, int(made * self.dtype.itemsize)) for x in operands]
+            recipes = [streamed(plan, x, int(made * self.dtype.itemsize)) for x in operands]
             sources = [own or plan.source(x) for own, x in zip(recipes, operands, strict=True)]
             placement, states = self._place(plan, sources, cost)
             workers, dtypes = placement.workers, [each.dtype or self.dtype for each in results]
@@ -157,16 +157,6 @@ class Context(NamedTuple):
         return bool(
             kept and (kept.on_host or kept.context.executor.backend is not self.executor.backend)
         )
-
-
-def _streamed(plan: Plan, x: Array, work: int) -> Source | None:
-    """Return a lazy operand as recipes, if it and the bytes of the work exceed the devices."""
-    count, room = len(plan.workers), len(plan.workers) * plan.capacity
-    if not is_dask(x) or x.nbytes <= max(room - work, room // 8) or is_stored(x):
-        return None
-    # What fits nowhere is refused before its graph, which may be vast, is read.
-    plan.reserve(dict.fromkeys(plan.workers, work // count), at_once=0)
-    return streamed(plan, x)
 
 
 class Kept:

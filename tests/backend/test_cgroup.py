@@ -7,6 +7,7 @@ import pytest
 
 import multigpu as mg
 from multigpu.backend.cpu import cgroup
+from multigpu.backend.protocol import Pinned
 from multigpu.backend.select import CPU
 from multigpu.runtime import dask_compat
 from multigpu.runtime.data.memory_budget import budget_of
@@ -78,8 +79,9 @@ def test_a_workers_budget_stays_within_its_job(imitate):
     worker = SimpleNamespace(data=SimpleNamespace(), memory_manager=unlimited)
     assert isinstance(budget_of(worker, CPU).refusal(251 * MIB, None, "it"), mg.OutOfMemoryError)
     worker.data.device_buffer = SimpleNamespace(n=100 * MIB)
-    gpu = SimpleNamespace(memory=lambda: (0, 120 * MIB))
-    assert budget_of(worker, gpu).with_spilling == 350 * MIB
+    pool = SimpleNamespace(pinned=lambda: Pinned(used=5 * MIB, idle=7 * MIB))
+    gpu = SimpleNamespace(memory=lambda: (0, 120 * MIB), host=pool)
+    assert budget_of(worker, gpu).with_spilling == 357 * MIB
 
 
 def test_workers_divide_their_jobs_memory(no_cluster, imitate):

@@ -143,7 +143,7 @@ def test_after_a_late_failure_data_goes_through_the_host(node, monkeypatch):
     sender, receiver, _ = (node.add("a", "a") for _ in range(3))
     assert node.link() == [[1, 2], [0, 2], [0, 1]]
     monkeypatch.setattr(payload, "gpu_of", lambda x: 0 if isinstance(x, DeviceArray) else None)
-    monkeypatch.setattr(payload, "to_host", np.array)
+    monkeypatch.setattr(payload, "to_host", lambda x, pinned: np.array(x))
     receiver.asarray, receiver.xp = np.asarray, MagicMock()
 
     def transfer():

@@ -86,3 +86,11 @@ def test_small_inputs_on_the_workers_are_shared(cluster, monkeypatch):
         monkeypatch.undo()
         expected = np.exp(-abs(points[:, None] - points.mean() - points)) + np.eye(N)
         assert backward_error(expected, f.solve(B), B) < N * eps(float)
+
+
+def test_asarray_makes_each_chunk_in_its_place(team, monkeypatch):
+    monkeypatch.setattr(Workers, "capacity", lambda self, on: MATRIX.nbytes // len(on))
+    monkeypatch.setattr(team.client, "persist", None)
+    placed = mg.asarray(2 * da.eye(N, chunks=12)[1:])
+    monkeypatch.undo()
+    assert np.array_equal(mg.to_numpy(placed), 2 * np.eye(N)[1:])

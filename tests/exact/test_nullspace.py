@@ -122,7 +122,7 @@ def test_a_large_system_on_a_gpu(no_cluster):
 
 def test_every_worker_takes_primes_and_then_vectors(team, monkeypatch):
     monkeypatch.setattr(
-        "multigpu.runtime.execution.graph._EMBEDDED_BYTES", 0
+        "multigpu.runtime.execution.graph.EMBEDDED_BYTES", 0
     )  # as a large system travels
     a = digits(30, 38)  # which takes six primes
     operand = mg.asarray(a)

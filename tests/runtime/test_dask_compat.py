@@ -50,6 +50,15 @@ def test_the_type_of_an_arrays_chunks():
     assert isinstance(compat.meta_of(da.ma.masked_array(da.ones(3))), np.ma.MaskedArray)
 
 
+def test_an_arrays_tasks_and_the_sizes_of_their_results():
+    ones = da.ones((6, 4), dtype="f4", chunks=(3, 4))
+    tasks = compat.tasks_of(x := ones.astype(float))
+    assert tasks[x.name, 1, 0].dependencies == {(ones.name, 1, 0)}
+    assert set(compat.culled(tasks, (x.name, 1, 0))) == {(x.name, 1, 0), (ones.name, 1, 0)}
+    sizes = [compat.chunk_bytes(x, key) for key in ((ones.name, 0, 0), (x.name, 0, 0), "else")]
+    assert sizes == [48, 96, 0]
+
+
 def test_the_cuda_serializers_dispatch_by_type():
     compat.cuda_serialize.register(range)(lambda x: ({"stop": x.stop}, []))
     compat.cuda_deserialize.register(range)(lambda header, frames: range(header["stop"]))
@@ -347,7 +356,7 @@ def test_a_spilled_payload_is_seen_with_host_arrays(spilling, monkeypatch):
     array = spilling.xp.arange(3000.0)
     if spilling.xp is np:
         monkeypatch.setattr(payload, "gpu_of", lambda x: 0 if x is array else None)
-        monkeypatch.setattr(payload, "to_host", np.copy)
+        monkeypatch.setattr(payload, "to_host", lambda x, pinned: np.copy(x))
     spilling.data["tile"] = Tile(array)
     assert not spilling.data.device
     found = compat.peek(spilling, "tile").array

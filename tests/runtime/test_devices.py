@@ -12,6 +12,7 @@ import zict
 from distributed import get_worker
 
 import multigpu as mg
+from multigpu.backend.cpu.host import CpuHost
 from multigpu.backend.cuda import driver, inventory
 from multigpu.runtime import dask_compat
 from multigpu.runtime.cluster import dask_cuda_compat, launch, plugin
@@ -92,7 +93,7 @@ def test_a_new_process_finds_the_real_gpu():
 def set_up(monkeypatch, its_plugin, spill_limit, total, layers=("Cuda",), maximum=None):
     """Start a GPU worker's backend, and return its spill limit and its budget in GiB."""
     pools = imitate_rmm(monkeypatch, layers, total * GIB)
-    backend = SimpleNamespace()
+    backend = SimpleNamespace(host=CpuHost())
 
     def serve(*arguments):
         backend.memory = (pool := pools.Pool(*arguments)).memory
@@ -109,6 +110,7 @@ def set_up(monkeypatch, its_plugin, spill_limit, total, layers=("Cuda",), maximu
     )
     monkeypatch.setattr(plugin, "cuda_backend", lambda: backend)
     monkeypatch.setattr(dask_compat, "register_device_type", MagicMock())
+    monkeypatch.setattr(plugin, "gpu_array_type", MagicMock())
     its_plugin._start_backend()
     return dask_compat.spill_limit(worker) / GIB, budget_of(worker, backend).free / GIB
 

@@ -11,6 +11,7 @@ from multigpu.backend.select import backend_of
 from multigpu.runtime.cluster.cluster import current_workers
 from multigpu.runtime.dask_compat import meta_of
 from multigpu.runtime.data.operands import as_operand, is_dask
+from multigpu.runtime.data.recipes import streamed
 from multigpu.runtime.data.regions import (
     assemble,
     bring,
@@ -45,9 +46,9 @@ def asarray(x: Any, *, chunks: Any = "auto") -> Array:
     executor, dtype = keeper_of(x), x.dtype.newbyteorder("=")
 
     def build(plan: Plan) -> Array:
-        source = plan.source(x)
         target, owners = _target_chunks(x, chunks, plan)
-        moves, needs, same_chunks = [], Counter[str](), is_dask(x) and target == source.chunks
+        moves, needs, same_chunks = [], Counter[str](), is_dask(x) and target == x.chunks
+        source = (same_chunks and streamed(plan, x, int(x.nbytes))) or plan.source(x)
         for i, region in enumerate(regions_of(target)):
             shape = shape_of(region)
             holders = holders_of(source, region)

@@ -16,17 +16,20 @@ from functools import cache
 from multigpu.backend import staging
 from multigpu.backend.protocol import Array, Backend, DType, Host, is_column_major
 from multigpu.backend.select import backend_of
-from multigpu.errors import WorkerLostError
+from multigpu.errors import LOST_DATA, WorkerLostError
 from multigpu.runtime.data import lending
 
 _PATIENCE = 300
 """A worker waits so many seconds for one piece, which the client may have to read from a disk."""
 _PACKED_BYTES = 2**28
 """An array that must be packed before it is written is packed in parts of about this size."""
-_SEND_AGAIN = (
-    "data that this needs is no longer on the workers, and cannot be recomputed; "
-    "send it again with mg.asarray"
-)
+
+
+class LoanEndedError(WorkerLostError):
+    """A lost chunk cannot be made again, since the array that it came from is no longer lent."""
+
+    def __init__(self, message: str = LOST_DATA) -> None:
+        super().__init__(message)
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ class _Link:
             except BaseException as error:
                 self._close()
                 if isinstance(error, OSError):
-                    raise WorkerLostError(f"the client is out of reach; {_SEND_AGAIN}") from error
+                    raise LoanEndedError from error
                 raise
 
     def start(self, slot: int, span: slice) -> None:
@@ -139,7 +142,7 @@ class _Link:
         assert self._peer
         while slot not in self._done:
             if (answer := self._peer.recv(lending.MESSAGE_BYTES)) in (lending.RETURNED, b""):
-                raise WorkerLostError(_SEND_AGAIN)
+                raise LoanEndedError
             if not answer.isdigit():
                 raise RuntimeError(f"the client could not copy its array: {answer.decode()}")
             self._done.add(int(answer))

@@ -15,6 +15,7 @@ from distributed import futures_of
 
 from multigpu.backend.protocol import Array
 from multigpu.runtime import dask_compat
+from multigpu.runtime.data.operands import is_dask, is_stored
 from multigpu.runtime.execution.plan import Plan, Source, grid
 
 LAZY = "lazy"
@@ -38,11 +39,16 @@ class Recipe:
         return dask.get({**self.tasks, **shared}, self.key)
 
 
-def streamed(plan: Plan, x: Array) -> Source | None:
-    """Return `x` as recipes, once the results that they share have been computed.
+def streamed(plan: Plan, x: Array, work: int) -> Source | None:
+    """Return `x` as recipes if it is lazy, and exceeds the devices beside `work` more bytes.
 
-    It is None if the chunks exist already, or if much of the array is shared, as in ``a + a.T``.
+    What the recipes share is computed first. If that is much, as in ``a + a.T``, it returns None.
     """
+    count, room = len(plan.workers), len(plan.workers) * plan.capacity
+    if not is_dask(x) or x.nbytes <= max(room - work, room // 8) or is_stored(x):
+        return None
+    # What fits nowhere is refused before its graph, which may be vast, is read.
+    plan.reserve(dict.fromkeys(plan.workers, work // count), at_once=0)
     futures = {future.key: future for future in futures_of(x)}
     graph = {key: task for key, task in dask_compat.tasks_of(x).items() if key not in futures}
     if not (recipes := _recipes(graph, {place: (x.name, *place) for place in grid(x.chunks)})):

@@ -13,6 +13,7 @@ from multigpu.backend.select import backend_of, to_host
 from multigpu.runtime.data.gpu_array import unwrapped
 from multigpu.runtime.data.loans import Loan
 from multigpu.runtime.data.payload import DevicePayload
+from multigpu.runtime.data.recipes import LAZY, Recipe
 from multigpu.runtime.execution.plan import CLIENT, Chunks, Handle, Plan, Source
 from multigpu.runtime.monitoring.telemetry import named
 
@@ -88,7 +89,7 @@ def bring(
         if holder == CLIENT:
             ((where, piece),) = _views(chunks, cuts).items
             handles.append(plan.send(Pieces([(where, plan.lend(to_host(piece), to=to))]), to=to))
-        elif holder == to:
+        elif holder in (to, LAZY):
             handles.append(plan.inline(_views, chunks, cuts))
         else:
             handles.append(plan.call(_cut, chunks, cuts, on=holder, priority=1, movable=movable))
@@ -96,7 +97,7 @@ def bring(
 
 
 def _views(chunks: list[Array], cuts: list[list[Region]]) -> Pieces:
-    pairs = zip(chunks, cuts, strict=True)
+    pairs = zip((x.follow() if isinstance(x, Recipe) else x for x in chunks), cuts, strict=True)
     return Pieces([(where, unwrapped(chunk)[(*within, ...)]) for chunk, (within, where) in pairs])
 
 

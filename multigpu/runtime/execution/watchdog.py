@@ -13,8 +13,9 @@ from typing import Any
 import distributed
 from distributed import Client, Future, KilledWorker
 
-from multigpu.errors import WorkerLostError
+from multigpu.errors import LOST_DATA, WorkerLostError
 from multigpu.runtime import dask_compat
+from multigpu.runtime.data.loans import LoanEndedError
 from multigpu.runtime.execution.supervisor import last_loss, lazy_results, progress
 from multigpu.runtime.monitoring.activity import check_cancelled
 from multigpu.runtime.monitoring.formatting import in_seconds
@@ -134,7 +135,8 @@ class Watchdog:
 
     def _error_of(self, future: Future) -> BaseException:
         self._on_error(error := self.call(future.exception))
-        return self._lost_data() if dask_compat.reports_lost_result(error) else _as_ours(error)
+        is_lost = isinstance(error, LoanEndedError) or dask_compat.reports_lost_result(error)
+        return self._lost_data() if is_lost else _as_ours(error)
 
     def _lost_data(self) -> WorkerLostError:
         check_cancelled()  # Cancel releases results too.
@@ -142,10 +144,7 @@ class Watchdog:
         with suppress(WorkerLostError, OSError, KeyError):  # The supervisor may not be there yet.
             if loss := self.ask_scheduler(last_loss):
                 cause = f"worker {loss[0]} died or was stopped {in_seconds(loss[1])} ago; "
-        return WorkerLostError(
-            f"{cause}data that this needs is no longer on the workers, and cannot be recomputed; "
-            "send it again with mg.asarray"
-        )
+        return WorkerLostError(cause + LOST_DATA)
 
     def gather(self, futures: Sequence[Future]) -> list[Any]:
         self.wait(futures)
