@@ -128,7 +128,7 @@ class CudaBackend:
 
     def asarray(self, x: Array) -> Array:
         if isinstance(x, cupy.ndarray):
-            return x if type(x) is cupy.ndarray else x.view(cupy.ndarray)
+            return x if type(x) is cupy.ndarray else x.view(type=cupy.ndarray)
         with cupy.cuda.Device(self.device):
             if isinstance(x, np.ndarray | np.generic):
                 return HOST.upload(x)

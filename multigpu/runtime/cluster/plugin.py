@@ -74,7 +74,7 @@ class BackendPlugin(WorkerPlugin):
         self.recorder, self.channel = Recorder(), ControlChannel(worker)
         dask_compat.name_recipients(worker)
         self._reported: set[object] = set()
-        self._busy_at = self._trimmed_at = time.monotonic()
+        self._trimmed_at = time.monotonic()
         if dask_compat.has_nanny(worker) and threading.current_thread() is threading.main_thread():
             # Jupyter and terminals interrupt a whole process group. Stopping is the nanny's job.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -135,14 +135,11 @@ class BackendPlugin(WorkerPlugin):
     def _trim(self) -> None:
         """Give the host back idle pinned memory, at once if Dask would otherwise spill."""
         now = time.monotonic()
-        if dask_compat.is_executing(self._worker):
-            self._busy_at = now
-        elif self._trimmed_at < now - 1:
+        if self._trimmed_at < now - 1 and not dask_compat.is_executing(self._worker):
             self._trimmed_at, limit = now, dask_compat.host_memory_limit(self._worker)
             crowded = self.backend.host.pinned().idle and 0 < _CROWDED * limit < CPU.memory().used
             self.backend.host.trim(0 if crowded else _IDLE_SECONDS)
-            if self._busy_at < now - _IDLE_SECONDS:
-                loans.close_links()
+            loans.close_links(_IDLE_SECONDS)
 
     def _metrics(self, worker: Worker) -> dict[str, Any]:
         return {

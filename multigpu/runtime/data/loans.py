@@ -8,6 +8,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -112,13 +113,14 @@ class _Link:
         self._peer: socket.socket | None = None
         self._unpin: dict[Host, Callable[[], None]] = {}
         self.slots: Array = None
+        self._used_at = 0.0
 
     @contextmanager
     def copying(self, loan: Loan, host: Host, *, to_slot: bool) -> Iterator[_Link]:
         """After any error the slots are dropped, since the client may still be writing to them."""
         with self._lock:
             try:
-                self._peer = self._peer or self._open()
+                self._peer, self._used_at = self._peer or self._open(), time.monotonic()
                 if host not in self._unpin:
                     self._unpin[host] = host.pin(self.slots)
                 region = [(span.start, span.stop) for span in loan.region]
@@ -148,8 +150,12 @@ class _Link:
             self._done.add(int(answer))
         self._done.remove(slot)
 
-    def close_if_idle(self) -> None:
-        if self._peer and self._lock.acquire(blocking=False):
+    def close_if_idle(self, seconds: float) -> None:
+        if (
+            self._peer
+            and self._used_at <= time.monotonic() - seconds
+            and self._lock.acquire(blocking=False)
+        ):
             self._close()
             self._lock.release()
 
@@ -177,10 +183,10 @@ def _link_to(address: str) -> _Link:
     return _links.setdefault(address, _Link(address))
 
 
-def close_links() -> None:
-    """Free the slots that are not in use. A link opens again when it is needed."""
+def close_links(idle_seconds: float = 0) -> None:
+    """Free the slots that have been idle for so long. A link opens again when it is needed."""
     for link in list(_links.values()):
-        link.close_if_idle()
+        link.close_if_idle(idle_seconds)
 
 
 def shared_bytes() -> int:

@@ -47,8 +47,8 @@ def streamed(plan: Plan, x: Array, work: int) -> Source | None:
     count, room = len(plan.workers), len(plan.workers) * plan.capacity
     if not is_dask(x) or x.nbytes <= max(room - work, room // 8) or is_stored(x):
         return None
-    # What fits nowhere is refused before its graph, which may be vast, is read.
-    plan.reserve(dict.fromkeys(plan.workers, work // count), at_once=0)
+    if work > room:  # What fits nowhere is refused before its graph, which may be vast, is read.
+        plan.reserve(dict.fromkeys(plan.workers, work // count), at_once=0)
     futures = {future.key: future for future in futures_of(x)}
     graph = {key: task for key, task in dask_compat.tasks_of(x).items() if key not in futures}
     if not (recipes := _recipes(graph, {place: (x.name, *place) for place in grid(x.chunks)})):
