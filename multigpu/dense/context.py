@@ -90,7 +90,10 @@ class Context(NamedTuple):
                 for shape, dtype in zip(shapes, dtypes, strict=True)
             ]
             need, at_once = cost.bytes_on_a_rank(placement, self.dtype, inputs, shapes)
-            roomy = plan.reserve(dict.fromkeys(workers, need), at_once=at_once)
+            # Paged results lie on the host twice for a while, since Dask spills its own copies.
+            twice = sum(map(math.prod, shapes)) * self.dtype.itemsize // len(workers)
+            reserved = need + twice * (need > placement.capacity and placement.backend == "cuda")
+            roomy = plan.reserve(dict.fromkeys(workers, reserved), at_once=at_once)
             crowded = not roomy or self._state_is_away()
             chunks = [
                 deliver(plan, source, x.tiling, workers, by_key=crowded)

@@ -164,6 +164,22 @@ def test_a_device_holds_a_third_of_its_share(peaks, grid):
                     assert backward_error(matrix, f.solve(sides), sides) < n * eps(float)
 
 
+@pytest.mark.parametrize("factor", [mg.Cholesky, mg.LU, mg.QR])
+def test_a_solve_brings_each_triangle_once_and_saves_none(peaks, monkeypatch, factor):
+    moved, copy, matrix = Counter(), CpuHost.copy, definite(96)
+
+    def counted(self, x, *, out):
+        moved[id(out.base) in kept] += x.size
+        return copy(self, x, out=out)
+
+    with on_threads((1, 1), capacity=matrix.nbytes // 3), factor(mg.asarray(matrix), block=2) as f:
+        kept = {id(slab.host) for slab in f._kept.states()[0].slabs()}
+        f.solve(np.ones(96))  # The first solve also estimates the condition.
+        monkeypatch.setattr(CpuHost, "copy", counted)
+        f.solve(np.ones(96))
+    assert matrix.size / 2 < moved[False] < 1.2 * matrix.size and not moved[True]
+
+
 def test_whole_algorithms_page_too(peaks):
     matrix, tall = definite(18), random((200, 3))
     with on_threads((2, 2), capacity=8 * 60):

@@ -161,6 +161,7 @@ class Pager:
     def _window(self, slab: Slab, rows: slice, columns: slice) -> Slab:
         if self._is_read_whole(slab):
             return slab
+        slab.windows = [window for window in slab.windows if window.device is not None]
         if found := next((x for x in slab.windows if x.covers(rows, columns)), None):
             return found
         on_host = slab.part(slab.host, rows, columns)
