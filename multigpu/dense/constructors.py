@@ -11,6 +11,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import cloudpickle
 import dask
 import numpy as np
 
@@ -88,6 +89,8 @@ def pairwise(
         raise ValueError(f"diagonal must be a number or {min(shape)} of them, not {added.shape}")
     # The graph holds copies, so that the matrix outlives any worker and any change to the points.
     on_host, executor = [np.array(to_numpy(z)) for z in given], keeper_of(*given)
+    if executor.backend is None:  # Nor does it follow a change to what the kernel refers to.
+        kernel = cloudpickle.loads(cloudpickle.dumps(kernel))
     points = dask.delayed(_Points(kernel, on_host[0], on_host[-1], np.array(added)), traverse=False)
 
     def build(plan: Plan) -> Array:

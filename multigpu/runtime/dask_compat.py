@@ -29,6 +29,7 @@ from distributed.comm import connect
 from distributed.core import Status
 from distributed.deploy import Cluster
 from distributed.protocol import cuda, deserialize, register_serialization_family
+from distributed.shuffle._core import P2PBarrierTask
 
 from multigpu.errors import CancelledError as OurCancelledError
 from multigpu.errors import WorkerLostError
@@ -83,6 +84,11 @@ def arguments_of(node: object) -> Iterator[object]:
 def tasks_of(array: Any) -> dict[Any, Any]:
     """Return a Dask array's tasks by key, each with its `dependencies`."""
     return convert_legacy_graph(dict(array.dask))
+
+
+def is_barrier(task: object) -> bool:
+    """Return whether a task belongs to a rechunk from peer to peer, which only a scheduler runs."""
+    return isinstance(task, P2PBarrierTask)
 
 
 def culled(tasks: dict[Any, Any], key: object) -> dict[Any, Any]:

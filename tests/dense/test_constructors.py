@@ -67,6 +67,14 @@ def test_beyond_the_devices_it_is_lazy_and_keeps_its_own_points(cluster, monkeyp
     assert is_near(mg.matmul(a, b), expected @ b, float)
 
 
+def test_a_lazy_matrix_keeps_the_kernel_as_it_was(cluster, monkeypatch):
+    monkeypatch.setattr(Workers, "capacity", lambda self, on: 100)
+    scale = 1
+    a = mg.pairwise(lambda x, y: scale * x[:, None] * y, np.ones(9))
+    scale = 2
+    assert not futures_of(a) and (mg.to_numpy(a) == 1).all()
+
+
 def test_the_kernel_s_error_arrives_as_itself(lazy):
     with pytest.raises(ZeroDivisionError):
         mg.pairwise(lambda x, y: 1 / 0, lazy.put(np.ones(4)))

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -23,7 +24,10 @@ class Watched:
         self.made, self.most, self._alive = Counter(), 0, weakref.WeakValueDictionary()
         chunks = da.core.normalize_chunks(chunks, MATRIX.shape)
         self.array = da.map_blocks(
-            self._make, chunks=chunks, meta=MATRIX[:0, :0], name=str(id(self))
+            lambda block_info: self._make(block_info),
+            chunks=chunks,
+            meta=MATRIX[:0, :0],
+            name=str(id(self)),
         )
 
     def _make(self, block_info):
@@ -94,3 +98,29 @@ def test_asarray_makes_each_chunk_in_its_place(team, monkeypatch):
     placed = mg.asarray(2 * da.eye(N, chunks=12)[1:])
     monkeypatch.undo()
     assert np.array_equal(mg.to_numpy(placed), 2 * np.eye(N)[1:])
+
+
+def test_a_chunk_that_is_read_twice_draws_the_same_numbers():
+    def drawn():
+        return da.random.default_rng(0).choice(9, (N, N), chunks=(N, 6)) - 4.0
+
+    lower = np.tril(drawn().compute())
+    with on_threads((1, 2), capacity=MATRIX.nbytes // 2):
+        x = mg.solve(drawn(), B, assume_a="sym", block=6)
+    assert backward_error(lower + np.tril(lower, -1).T, x, B) < N * eps(float)
+
+
+def test_what_needs_the_scheduler_is_left_to_it(team, monkeypatch, tmp_path):
+    def flaky(chunk, block_id):
+        if not (mark := tmp_path / str(block_id)).exists():
+            mark.touch()
+            raise OSError("the disk is busy")
+        return chunk
+
+    monkeypatch.setattr(Workers, "capacity", lambda self, on: MATRIX.nbytes // len(on))
+    eye = da.eye(N, chunks=20)
+    with dask.annotate(retries=1):
+        retried = eye.map_blocks(flaky, meta=eye._meta)
+    with dask.config.set({"optimization.fuse.active": False}):
+        for a in (retried, eye.rechunk((N, 6), method="p2p")):
+            assert is_near(mg.matmul(a, B), B, float)

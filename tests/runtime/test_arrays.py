@@ -54,6 +54,8 @@ def test_a_tuple_of_arrays_gives_a_tuple_and_one_of_numbers_an_array(place):
     found, expected = mg.to_numpy(mg.lstsq(place.put(a), b)), np.linalg.lstsq(a, b)
     assert isinstance(found, tuple) and found[2] == 2 and np.allclose(found[0], expected[0])
     assert type(found[0]) is np.ndarray
+    (q, r), c = mg.to_numpy(mg.qr(place.put(a)), b)
+    assert np.allclose(q @ r, a) and np.array_equal(c, b)
     assert mg.to_numpy(((1, 2), (3, 4))).shape == (2, 2) and mg.to_numpy(()).shape == (0,)
 
 

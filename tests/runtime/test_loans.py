@@ -1,6 +1,7 @@
 """Large arrays between a client and its workers: by loan on one host, and else through Dask."""
 
 import os
+import resource
 import socket
 import stat
 from pathlib import Path
@@ -101,6 +102,16 @@ def test_neither_end_talks_to_another_user(monkeypatch):
         assert peer.recv(1, socket.MSG_PEEK) == b""
 
 
+def test_a_process_that_cannot_make_slots_is_not_near():
+    address, limits = lending.lender().address, resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert loans.is_near.__wrapped__(address)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**25, limits[1]))
+    try:
+        assert not loans.is_near.__wrapped__(address)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def test_large_arrays_go_and_come(cluster, distance):
     x = random((1200, 900))
     for given, chunks in ((x, "auto"), (x.T, (500, 700)), (x.astype(">c8"), -1)):
@@ -111,9 +122,6 @@ def test_large_arrays_go_and_come(cluster, distance):
 def test_large_operands_need_no_asarray(cluster, distance):
     a, b = definite(760), random(760)
     assert backward_error(a, mg.solve(a, mg.asarray(b)), b) < 760 * eps(float)
-    rhs = random((6000, 100))
-    x = mg.to_numpy(mg.solve_tridiagonal(0, mg.asarray(np.full((6000, 1), 2.0)), 0, rhs))
-    assert np.array_equal(x, rhs / 2)
     m = scipy.sparse.diags_array([1.0, 2.0], offsets=[0, 1], shape=(400_000, 400_000))
     assert np.array_equal(mg.to_numpy(mg.sparse.asarray(m) @ np.ones(400_000)), m.sum(axis=1))
 

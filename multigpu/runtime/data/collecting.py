@@ -42,17 +42,32 @@ def to_numpy(x: Any, *more: Any) -> Any:
     >>> mg.to_numpy(mg.lu(mg.asarray([[2]])))
     (array([0]), array([[1.]]), array([[2.]]))
     """
-    if more or (isinstance(x, tuple) and any(map(_is_array, x))):
-        given = (x, *more) if more else x
-        # Among a routine's results, a number such as a rank stays as it is.
-        wanted = {i: y for i, y in enumerate(given) if not (y is None or np.isscalar(y))}
-        found = dict(zip(wanted, _on_host(list(wanted.values())), strict=True))
-        return getattr(given, "_make", tuple)(found.get(i, y) for i, y in enumerate(given))
-    return _on_host([x])[0]
+    given = (x, *more) if more else x
+    if not (more or _holds_arrays(x)):
+        return _on_host([x])[0]
+    wanted: list[Any] = []
+    _each(wanted.append, given)
+    found = iter(_on_host(wanted))
+    return _each(lambda _: next(found), given)
 
 
-def _is_array(x: object) -> bool:
-    return isinstance(x, np.ndarray) or is_dask(x) or gpu_of(x) is not None
+def _holds_arrays(x: object) -> bool:
+    return isinstance(x, tuple) and any(
+        isinstance(y, np.ndarray) or is_dask(y) or gpu_of(y) is not None or _holds_arrays(y)
+        for y in x
+    )
+
+
+def _each(function: Callable[[Any], Any], values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Among a routine's results, None and a number such as a rank stay as they are."""
+    return getattr(values, "_make", tuple)(
+        _each(function, x)
+        if _holds_arrays(x)
+        else x
+        if x is None or np.isscalar(x)
+        else function(x)
+        for x in values
+    )
 
 
 def _on_host(values: Sequence[Any]) -> list[Array]:

@@ -85,11 +85,19 @@ class Loan:
 
 @cache
 def is_near(address: str) -> bool:
-    """Whether this process can reach a lender: it is on the same host, and has the same user."""
+    """Whether this process can make slots, and a lender is on its host and has its user."""
     if lending.IS_POSSIBLE:
-        with suppress(OSError), _connected(address):
+        with suppress(OSError), _new_slots(), _connected(address):
             return True
     return False
+
+
+@contextmanager
+def _new_slots() -> Iterator[int]:
+    with open(os.memfd_create("multigpu-slots"), "rb", buffering=0) as file:
+        os.fchmod(file.fileno(), 0o600)
+        os.ftruncate(file.fileno(), staging.SLOTS * staging.SLOT_BYTES)
+        yield file.fileno()
 
 
 def _connected(address: str) -> socket.socket:
@@ -120,7 +128,9 @@ class _Link:
         """After any error the slots are dropped, since the client may still be writing to them."""
         with self._lock:
             try:
-                self._peer, self._used_at = self._peer or self._open(), time.monotonic()
+                self._used_at = time.monotonic()
+                if not self._peer:
+                    self._open()
                 if host not in self._unpin:
                     self._unpin[host] = host.pin(self.slots)
                 region = [(span.start, span.stop) for span in loan.region]
@@ -131,7 +141,7 @@ class _Link:
                 yield self
             except BaseException as error:
                 self._close()
-                if isinstance(error, OSError):
+                if isinstance(error, ConnectionError | TimeoutError):
                     raise LoanEndedError from error
                 raise
 
@@ -159,14 +169,11 @@ class _Link:
             self._close()
             self._lock.release()
 
-    def _open(self) -> socket.socket:
-        peer = _connected(self._address)
-        with open(os.memfd_create("multigpu-slots"), "rb", buffering=0) as file:
-            os.fchmod(file.fileno(), 0o600)
-            os.ftruncate(file.fileno(), staging.SLOTS * staging.SLOT_BYTES)
-            self.slots = lending.slots_in(file.fileno())
-            socket.send_fds(peer, [b"!"], [file.fileno()])
-        return peer
+    def _open(self) -> None:
+        self._peer = _connected(self._address)
+        with _new_slots() as descriptor:
+            self.slots = lending.slots_in(descriptor)
+            socket.send_fds(self._peer, [b"!"], [descriptor])
 
     def _close(self) -> None:
         while self._unpin:

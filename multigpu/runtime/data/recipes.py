@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from multigpu.backend.protocol import Array
 from multigpu.runtime import dask_compat
 from multigpu.runtime.data.operands import is_dask, is_stored
 from multigpu.runtime.execution.plan import Plan, Source, grid
+from multigpu.runtime.execution.supervisor import ANNOTATION
 
 LAZY = "lazy"
 """The holder of a chunk that is only a recipe."""
@@ -36,13 +38,15 @@ class Recipe:
 
     def follow(self) -> Array:
         shared = {k: DataNode(k, x) for k, x in zip(self.shared, self.values, strict=True)}
-        return dask.get({**self.tasks, **shared}, self.key)
+        # A task may change its arguments, as one that draws from a random generator does.
+        return dask.get({**copy.deepcopy(self.tasks), **shared}, self.key)
 
 
 def streamed(plan: Plan, x: Array, work: int) -> Source | None:
     """Return `x` as recipes if it is lazy, and exceeds the devices beside `work` more bytes.
 
-    What the recipes share is computed first. If that is much, as in ``a + a.T``, it returns None.
+    What the recipes share is computed first. If that is much, as in ``a + a.T``, it returns None,
+    as it does if the tasks need a scheduler.
     """
     count, room = len(plan.workers), len(plan.workers) * plan.capacity
     if not is_dask(x) or x.nbytes <= max(room - work, room // 8) or is_stored(x):
@@ -51,6 +55,10 @@ def streamed(plan: Plan, x: Array, work: int) -> Source | None:
         plan.reserve(dict.fromkeys(plan.workers, work // count), at_once=0)
     futures = {future.key: future for future in futures_of(x)}
     graph = {key: task for key, task in dask_compat.tasks_of(x).items() if key not in futures}
+    if any(map(dask_compat.is_barrier, graph.values())) or any(
+        map(_is_bound, x.dask.layers.values())
+    ):
+        return None
     if not (recipes := _recipes(graph, {place: (x.name, *place) for place in grid(x.chunks)})):
         return None
     shared = list({key: None for recipe in recipes.values() for key in recipe.shared})
@@ -65,6 +73,14 @@ def streamed(plan: Plan, x: Array, work: int) -> Source | None:
         for place, recipe in recipes.items()
     }
     return Source(x.chunks, blocks)
+
+
+def _is_bound(layer: Any) -> bool:
+    """Whether the caller has asked for retries, resources or workers. `Cluster.using` may pass."""
+    asked = set(layer.annotations or ())
+    return bool(asked & {"retries", "resources"}) or (
+        "workers" in asked and ANNOTATION not in asked
+    )
 
 
 def _recipes(graph: Mapping[Any, Any], keys: Mapping[Any, Any]) -> dict[Any, Recipe] | None:

@@ -13,11 +13,9 @@ from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import to_host
 from multigpu.runtime.cluster.plugin import run_task
 from multigpu.runtime.dask_compat import PerChunk, meta_of
-from multigpu.runtime.data.arrays import asarray
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.data.regions import spans
 from multigpu.runtime.execution.executor import Executor, executor_of
-from multigpu.runtime.execution.graph import EMBEDDED_BYTES
 from multigpu.runtime.execution.immediate import local_recorder, recorded
 from multigpu.runtime.execution.plan import Chunks
 from multigpu.runtime.monitoring.telemetry import Label, Work
@@ -89,8 +87,6 @@ def chunked_like(executor: Executor, x: Array, chunks: Chunks) -> Array:
         x = np.empty_like(meta_of(x), shape=x.shape)
     if is_dask(x):
         return x.rechunk(own, method="tasks")
-    if executor.backend is None and x.nbytes > EMBEDDED_BYTES:
-        return asarray(x, chunks=own)
     # A copy, since the caller may change the array before the result is computed.
     held = to_host(x) if executor.backend is None else x
     return da.from_array(held.copy(), own, name=False, asarray=False)
