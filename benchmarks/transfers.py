@@ -28,7 +28,8 @@ def _moves(a: Any, where: str, repeats: int, **options: Any) -> Iterator[dict]:
     """The error is the share of the entries that differ."""
 
     def wrong(x: Any) -> float:
-        return float(np.mean((x.get() if hasattr(x, "get") else mg.to_numpy(x)) != a))
+        there = cupy.asarray(x if isinstance(x, np.ndarray | cupy.ndarray) else mg.to_numpy(x))
+        return int(cupy.count_nonzero(there != cupy.asarray(a))) / a.size
 
     timed = partial(measure, error=wrong, repeats=repeats, before=settle)
     pairs = (

@@ -20,7 +20,9 @@ def test_the_kernels_reflect_as_their_twin_does(dtype, shape):
     there = cupy.asarray(a)
     tau = columnwise.geqrf(reflections_for(there), there)
     assert relative_error(tau, columnwise.geqrf(columnwise.Reflections(np), a)) < 50 * eps(dtype)
-    assert relative_error(there, a) < 50 * eps(dtype)
+    # One of the matrices may be zero, and must then stay so.
+    errors, sizes = (np.linalg.norm(x, axis=(1, 2)) for x in (there.get() - a, a))
+    assert (errors <= 50 * eps(dtype) * sizes).all()
 
 
 def test_nan_beside_zeros_is_not_negligible():

@@ -38,17 +38,21 @@ SWEEPS = _FORWARD, Sweep(lower=False)
 
 def factor_in_place(a: DistributedMatrix) -> Array:
     """Overwrite A with L and U, and return the row that was swapped with each one."""
-    pivots, moves = np.arange(min(a.shape)), dict[int, Array]()
+    pivots, moves, swaps = np.arange(min(a.shape)), dict[int, Array](), dict[int, RowMoves]()
     for step in factorization_steps(a, "lu", lower=False):
         k = step.span
         # P A[k:, k] = L[k:, k] U[k, k], with pivots from the whole height
         step.factor(partial(_factor_panel, pivots))
         with step.task("broadcast"):
-            a.grid.world.broadcast(pivots[k], a.rank_of(k.start, k.start))
+            if step.is_new:
+                a.grid.world.broadcast(pivots[k], a.rank_of(k.start, k.start))
             if k.stop == a.shape[1]:
                 continue
-            panel, moves[k.start] = broadcast_panel(a, k), _moves(pivots, k)
-            swap = RowMoves(a, *moves[k.start])
+            panel = broadcast_panel(a, k)
+            if step.is_new:  # In a later round its upload would wait behind the next panel's.
+                moves[k.start] = _moves(pivots, k)
+                swaps[k.start] = RowMoves(a, *moves[k.start])
+            swap = swaps[k.start]
         # U[k, k+1:] = L[k, k]^-1 (P A)[k, k+1:], and A[k+1:, k+1:] -= L[k+1:, k] U[k, k+1:]
         step.update(partial(_FORWARD.apply, panel), partial(_block_row_of_u, panel, swap))
     # Each column of L takes all the later swaps at once, which send row i to final[i].

@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import cache, partial, wraps
 from typing import Any
 
+import dask
 import distributed
 import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
@@ -130,6 +131,8 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 def _method(function: Callable[..., Any], is_operator: bool) -> Callable[..., Any]:
     @wraps(function)
     def method(self: Chunk, *args: Any, **options: Any) -> Any:
+        if is_operator and any(map(dask.is_dask_collection, args)):
+            return NotImplemented  # CuPy would put a plain array into Dask's graph.
         return _call(
             self, function, (self, *(map(_listed, args) if is_operator else args)), options
         )
