@@ -1,5 +1,7 @@
 """The pool of pinned memory, and the copies between the host and a GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,25 @@ def test_large_copies_in_any_layout(cut, is_pinned):
         x[...] = values
     assert np.array_equal(backend.asarray(cut(x)).get(), cut(x))
     assert np.array_equal(to_host(cut(backend.xp.asarray(x)), pinned=is_pinned), cut(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.arange(7)[::-2],
+        np.array(True),
+        np.zeros((0, 3)),
+        random((30, 20), "complex64").T,
+        random((4, 5, 6)).astype(">f8")[:, 1:],
+    ],
+)
+def test_small_copies_beside_a_large_one(x, monkeypatch):
+    backend = cuda_backend()
+    never_ends = SimpleNamespace(done=False), np.empty(64 * MIB, np.uint8)
+    monkeypatch.setattr(backend.host, "_in_flight", [never_ends])
+    expected, there = x.copy(), backend.asarray(given := x.copy("K"))
+    given[...] = 0
+    assert np.array_equal(there.get(), expected) and there.shape == x.shape
+    assert np.array_equal(to_host(there), expected)
+    assert np.array_equal(to_host(there.T), expected.T)

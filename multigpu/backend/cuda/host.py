@@ -6,9 +6,11 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal
 
 import cupy
+import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
@@ -64,25 +66,33 @@ class CudaHost:
             self._through_slots(host, device, up)
         elif host.size:
             _queue(*((device, host) if up else (host, device)))
-        end = cupy.cuda.get_current_stream().record()
-        self._let_go()
-        with self._lock:
-            self._in_flight.append((end, host))
-        return Event(end)
+        return self._holding(host)
 
     def upload(self, x: Array) -> Array:
         """Return a copy on the current device, in the same memory order. `x` may change at once."""
         native = x.dtype.newbyteorder("=")
-        if x.nbytes <= _SMALL_BYTES:
+        if x.nbytes <= _SMALL_BYTES and not self._would_queue(x):
             return cupy.asarray(np.asarray(x, native))
-        out = cupy.empty(x.shape, native, "F" if is_column_major(x) else "C")
-        self.copy(x, out=out).wait()
+        order: Literal["C", "F"] = "F" if is_column_major(x) else "C"
+        out = cupy.empty(x.shape, native, order)
+        if x.nbytes > _SMALL_BYTES:
+            self.copy(x, out=out).wait()
+            return out
+        buffer, mapped = _mapped(x.shape, native, order)
+        buffer[...] = x
+        _copy_kernel()(mapped, out)
+        self._holding(buffer)
         return out
 
     def download(self, x: Array, *, pinned: bool) -> Array:
         order: Literal["C", "F"] = "F" if is_column_major(x) else "C"
         if x.nbytes <= _SMALL_BYTES:
-            return x.get(order=order)
+            if not self._would_queue(x):
+                return x.get(order=order)
+            buffer, mapped = _mapped(x.shape, x.dtype, order)
+            _copy_kernel()(x, mapped)
+            self._holding(buffer).wait()
+            return buffer.copy(order)
         out = (self.empty if pinned else np.empty)(x.shape, x.dtype, order)
         self.copy(x, out=out).wait()
         return out
@@ -100,10 +110,38 @@ class CudaHost:
             staging.fill(self, packed := cupy.empty(device.shape, device.dtype), slots, copiers)
             device[...] = packed
 
+    def _would_queue(self, x: Array) -> bool:
+        """Whether a small copy would wait behind large ones. A kernel makes it instead.
+
+        Copy engines finish one copy before they start another, whatever the streams.
+        """
+        self._let_go()
+        return x.size > 0 and any(host.nbytes > _SMALL_BYTES for _, host in self._in_flight)
+
+    def _holding(self, host: Array) -> Event:
+        """Keep a host array until the current stream has done what is queued."""
+        end = cupy.cuda.get_current_stream().record()
+        self._let_go()
+        with self._lock:
+            self._in_flight.append((end, host))
+        return Event(end)
+
     def _let_go(self) -> None:
         """Drop the host arrays of finished copies, so that their blocks can be used again."""
         with self._lock:
             self._in_flight = [(end, x) for end, x in self._in_flight if not end.done]
+
+
+@cache
+def _copy_kernel() -> Any:
+    return cupy.ElementwiseKernel("T x", "T y", "y = x", "copy_over_the_bus")
+
+
+def _mapped(shape: tuple[int, ...], dtype: DType, order: Literal["C", "F"]) -> tuple[Array, Array]:
+    """Return a small pinned array, and the same memory as kernels see it."""
+    host, device = cupyx.empty_pinned(shape, dtype, order), cupy.cuda.get_device_id()
+    memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device)
+    return host, cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), order=order)
 
 
 def _is_pageable(x: Array) -> bool:

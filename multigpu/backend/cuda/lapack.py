@@ -13,6 +13,7 @@ from nvmath.bindings import cusolverDn
 from multigpu.backend.cpu.lapack import row_order
 from multigpu.backend.cuda import blas, matrices, panel, staging
 from multigpu.backend.cuda.blas import LOWER
+from multigpu.backend.cuda.host import HOST
 from multigpu.backend.cuda.matrices import leading_dimension
 from multigpu.backend.protocol import Array
 from multigpu.errors import out_of_range
@@ -57,10 +58,10 @@ def getrf(handles: Callable[[str], int], a: Array) -> Array:
     if program := panel.program_for(a):
         work = panel.Factoring(handles("blas"), program, a)
         work.factor(0, a.shape[1])
-        pivots = work.pivots.get()
+        pivots = HOST.download(work.pivots, pinned=False)
     else:
         pivots = _getrf_by_halves(handles, a)
-    if not np.isfinite(a.diagonal().get()).all():
+    if not np.isfinite(HOST.download(a.diagonal(), pinned=False)).all():
         raise out_of_range()
     return pivots
 

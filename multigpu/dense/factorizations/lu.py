@@ -49,7 +49,7 @@ def factor_in_place(a: DistributedMatrix) -> Array:
             if k.stop == a.shape[1]:
                 continue
             panel = broadcast_panel(a, k)
-            if step.is_new:  # In a later round its upload would wait behind the next panel's.
+            if step.is_new:
                 moves[k.start] = _moves(pivots, k)
                 swaps[k.start] = RowMoves(a, *moves[k.start])
             swap = swaps[k.start]

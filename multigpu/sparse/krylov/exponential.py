@@ -14,6 +14,8 @@ import numpy as np
 
 from multigpu.backend.exponents import shift_in_place
 from multigpu.backend.protocol import Array
+from multigpu.backend.reducing import nearby
+from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr, Ratio
 from multigpu.errors import overflow
 from multigpu.runtime.data.operands import common_dtype
@@ -122,9 +124,10 @@ def _propagate(space: Space, block: Block, rows: moving.Rows, t: complex) -> tup
 def _without_mean(space: Space, block: Block) -> tuple[complex, Csr]:
     """Split A into mean I + B, where B has zero trace, and so tends to have a smaller norm."""
     xp, a = space.backend.xp, csr.unblocked(space.matrix)
-    diagonal = csr.diagonal(a._replace(indices=a.indices - block.below))
+    indptr, indices, data = nearby(a.indptr, a.indices, a.data)
+    diagonal = csr.diagonal(Csr(indptr, indices - block.below, data, a.width))
     share = diagonal.astype(np.result_type(a.dtype, np.float64)) / block.width
-    mean = space.communicator.allreduce(share.sum(keepdims=True)).astype(a.dtype).item()
+    mean = space.communicator.allreduce(to_host(share.sum(keepdims=True))).astype(a.dtype).item()
     eye = csr.identity(xp, a.height, -mean, a.dtype)
     return mean, space.backend.sparse.add(
         a, Csr(eye.indptr, eye.indices + block.below, eye.data, a.width)
