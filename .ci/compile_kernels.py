@@ -6,6 +6,7 @@ from itertools import cycle
 
 from cuda.bindings import nvrtc
 
+from multigpu.backend.cuda.fused.programs import some_programs
 from multigpu.backend.cuda.programs import OPTIONS, Program, every_program
 
 
@@ -28,9 +29,10 @@ def compile_for(architecture: int, program: Program) -> str | None:
 
 
 def main() -> int:
-    # The many variants of the band kernel have no code for one architecture, so they alternate.
+    # The many variants of the band kernel and of the stacks' kernels take turns at each.
     bands = (p for p in every_program(tensor=True) if p.file == "banded.cu")
     jobs = list(zip(cycle((75, 90, 90)), bands))
+    jobs += zip(cycle((75, 90, 90)), some_programs())
     for architecture in (75, 90):
         others = (p for p in every_program(tensor=architecture == 90) if p.file != "banded.cu")
         jobs += [(architecture, program) for program in others]

@@ -12,11 +12,12 @@ from multigpu.dense.factorizations.cholesky import Cholesky, cholesky
 from multigpu.dense.factorizations.ldl import LDL
 from multigpu.dense.factorizations.lu import LU, lu
 from multigpu.dense.factorizations.qr import QR, qr
-from multigpu.dense.solvers.inverse import inv, slogdet
-from multigpu.dense.solvers.lstsq import lstsq
+from multigpu.dense.solvers.inverse import det, inv, slogdet
+from multigpu.dense.solvers.lstsq import lstsq, pinv
 from multigpu.dense.solvers.solve import solve, solve_triangular
 from multigpu.dense.spectral.eigh import eigh, eigvalsh
 from multigpu.dense.spectral.expm import expm
+from multigpu.dense.spectral.norm import norm
 from multigpu.dense.spectral.reductions import bidiagonalize, tridiagonalize
 from multigpu.dense.spectral.svd import svd, svdvals
 from multigpu.errors import (
@@ -63,6 +64,7 @@ __all__ = [
     "bidiagonalize",
     "cholesky",
     "connect",
+    "det",
     "eigh",
     "eigvalsh",
     "expm",
@@ -75,7 +77,9 @@ __all__ = [
     "lu",
     "matmul",
     "monitor",
+    "norm",
     "pairwise",
+    "pinv",
     "qr",
     "save",
     "scaling",

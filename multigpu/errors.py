@@ -144,6 +144,11 @@ def overflow(what: str, dtype: object) -> np.linalg.LinAlgError:
     return OutOfRangeError(f"{what} overflows {dtype}; scale the operands, or use a wider dtype")
 
 
+def determinant_overflow(batch_index: tuple[int, ...], dtype: object) -> np.linalg.LinAlgError:
+    which = f" of matrix {batch_index}" if batch_index else ""
+    return OutOfRangeError(f"the determinant{which} overflows {dtype}; use mg.slogdet")
+
+
 def not_finite(name: str, value: object, row: object, column: object) -> ValueError:
     return NotFiniteError(
         f"{name} holds {value} at row {row}, column {column}; replace NaN and infinity with numbers"

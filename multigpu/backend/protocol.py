@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from multigpu.backend.fused_protocol import FusedStacks
 from multigpu.backend.sparse_protocol import Sparse
 
 Array: TypeAlias = Any
@@ -142,6 +143,7 @@ class Backend(Protocol):
     xp: ModuleType
     sparse: Sparse
     host: Host
+    fused: FusedStacks | None
 
     # Memory
 
@@ -300,6 +302,9 @@ class Backend(Protocol):
 
     def expm(self, a: Array) -> Array:
         """Exponentials of a C-contiguous stack (count, n, n) that is not empty."""
+
+    def matmul_stack(self, a: Array, b: Array) -> Array:
+        """The products of stacks of one dtype that broadcast. NaN and infinity just spread."""
 
     def solve_banded(self, problem: Banded, *, out: Array) -> Breakdown | None:
         """Solve a batch that is not empty. Singular and non-finite systems give NaN."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, Banded, Breakdown, DType
+from multigpu.batched.chunk import on_device
 from multigpu.errors import SingularMatrixError
 
 
@@ -65,13 +66,3 @@ def singular(
     within = np.unravel_index(breakdown.system, [*shape[:axis], 1, *shape[axis + 1 :]])
     where = [start + int(i) for start, i in zip(origin, within, strict=True)]
     return SingularMatrixError(breakdown.pivot, (*where[:axis], *where[axis + 1 :]))
-
-
-def on_device(backend: Backend, x: Array, dtype: DType) -> Array:
-    """`x` in `dtype`, without expanding any axis along which it only repeats."""
-    if isinstance(x, backend.xp.ndarray) and x.dtype == dtype:
-        return x
-    if x.size and 0 in x.strides:
-        compact = x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.strides)]
-        return backend.xp.broadcast_to(backend.asarray(compact).astype(dtype, copy=False), x.shape)
-    return backend.asarray(x).astype(dtype, copy=False)

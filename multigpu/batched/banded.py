@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from multigpu.backend.protocol import Array
 from multigpu.batched.band_block import Options, solve_block
+from multigpu.batched.lazy import common_chunks, map_batch
 from multigpu.batched.spike import solve_in_pieces
 from multigpu.runtime.data.operands import (
     as_operand,
@@ -19,7 +20,6 @@ from multigpu.runtime.data.operands import (
     is_dask,
     is_python_scalar,
 )
-from multigpu.runtime.execution.lazy import common_chunks, map_batch
 from multigpu.runtime.monitoring.telemetry import flops_in, named
 
 Shape = tuple[int, ...]

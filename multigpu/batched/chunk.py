@@ -22,8 +22,15 @@ class Chunk(NamedTuple):
     origin: tuple[int, ...]
     batch: tuple[int, ...]
     dtype: DType
+    chosen: tuple[Chunk, Array] | None = None
+    """For matrices that were picked from another chunk: that, and their flat indices in it."""
+
+    def only(self, flat: Array) -> Chunk:
+        return Chunk(self.backend, (0,), (len(flat),), self.dtype, (self, flat))
 
     def locate(self, flat: int) -> tuple[int, ...]:
+        if self.chosen:
+            return self.chosen[0].locate(self.chosen[1][flat])
         within = np.unravel_index(flat, self.batch) if self.batch else ()
         return tuple(start + int(i) for start, i in zip(self.origin, within, strict=True))
 
@@ -120,3 +127,13 @@ class Chunk(NamedTuple):
     def check_diagonal(self, a: Array) -> None:
         if found := self.first(a.diagonal(0, 1, 2) == 0):
             raise SingularMatrixError(found[1][0], found[0])
+
+
+def on_device(backend: Backend, x: Array, dtype: DType) -> Array:
+    """`x` in `dtype`, without expanding any axis along which it only repeats."""
+    if isinstance(x, backend.xp.ndarray) and x.dtype == dtype:
+        return x
+    if x.size and 0 in x.strides:
+        compact = x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.strides)]
+        return backend.xp.broadcast_to(backend.asarray(compact).astype(dtype, copy=False), x.shape)
+    return backend.asarray(x).astype(dtype, copy=False)

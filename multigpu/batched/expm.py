@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.protocol import Array
 from multigpu.backend.reducing import nearby, unravel
 from multigpu.backend.select import backend_of
-from multigpu.runtime.data.operands import as_operand, common_dtype
-from multigpu.runtime.execution.lazy import map_batch
-from multigpu.runtime.monitoring.telemetry import flops_in, named
+from multigpu.batched.chunk import Chunk
+from multigpu.batched.spreading import lazily_over_stack
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.monitoring.telemetry import named
 
 NOMINAL_PRODUCTS = 8
 """Progress counts this many products. The true number depends on each matrix's norm."""
@@ -27,25 +28,16 @@ def square_stack(x: Any, name: str) -> Array:
 
 def expm_of_each(a: Array) -> Array:
     """Exponentiate each matrix on one device. That is lazy on a Dask array."""
-    dtype = common_dtype(a)
-    return map_batch(
-        "expm",
-        _expm,
-        [a],
-        dtype,
-        shape=a.shape,
-        dtype=dtype,
-        whole_axes=(a.ndim - 2, a.ndim - 1),
-        flops_per_entry=flops_in(dtype, NOMINAL_PRODUCTS * 2 * a.shape[-1]),
-    )
+    flops = NOMINAL_PRODUCTS * 2 * a.shape[-1] ** 3
+    return lazily_over_stack(exponentials, [a], result=a.shape[-2:], flops=flops)
 
 
 @named("expm")
-def _expm(backend: Backend, origin: tuple[int, ...], dtype: DType, a: Array) -> Array:
+def exponentials(chunk: Chunk, a: Array) -> Array:
     if not a.size:
-        return backend.xp.empty(a.shape, dtype)
-    stack = backend.xp.ascontiguousarray(backend.asarray(a), dtype)
-    return backend.expm(stack.reshape(-1, *a.shape[-2:])).reshape(a.shape)
+        return chunk.backend.xp.empty(a.shape, a.dtype)
+    stack = chunk.backend.xp.ascontiguousarray(a).reshape(-1, *a.shape[-2:])
+    return chunk.backend.expm(stack).reshape(a.shape)
 
 
 def expm_frechet(a: Any, e: Any) -> tuple[Array, Array]:
@@ -72,33 +64,24 @@ def expm_frechet(a: Any, e: Any) -> tuple[Array, Array]:
            [6., 3.]])
     """
     a, e = square_stack(a, "a"), square_stack(e, "e")
-    n, dtype = a.shape[-1], common_dtype(a, e)
+    n = a.shape[-1]
     try:
         batch = np.broadcast_shapes(a.shape[:-2], e.shape[:-2])
     except ValueError:
         batch = None
     if batch is None or e.shape[-1] != n:
         raise ValueError(f"a and e must match, but their shapes are {a.shape} and {e.shape}")
-    both = map_batch(
-        "expm_frechet",
-        _expm_frechet,
-        [x[(None,) * (len(batch) + 2 - x.ndim)] for x in (a, e)],
-        dtype,
-        shape=(*batch, 2 * n, n),
-        dtype=dtype,
-        whole_axes=(-2, -1),
-        flops_per_entry=flops_in(dtype, NOMINAL_PRODUCTS * 8 * n),
+    both = lazily_over_stack(
+        _expm_frechet, [a, e], result=(2 * n, n), flops=NOMINAL_PRODUCTS * 16 * n**3
     )
     return both[..., :n, :], both[..., n:, :]
 
 
 @named("expm_frechet")
-def _expm_frechet(
-    backend: Backend, origin: tuple[int, ...], dtype: DType, a: Array, e: Array
-) -> Array:
+def _expm_frechet(chunk: Chunk, a: Array, e: Array) -> Array:
     """Return the two results, one above the other."""
-    xp, n = backend.xp, a.shape[-1]
-    a, e = xp.broadcast_arrays(backend.asarray(a), backend.asarray(e))
+    backend, dtype, xp, n = chunk.backend, chunk.dtype, chunk.backend.xp, a.shape[-1]
+    a, e = xp.broadcast_arrays(a, e)
     out = xp.empty((*a.shape[:-2], 2 * n, n), dtype)
     if not out.size:
         return out
@@ -108,7 +91,7 @@ def _expm_frechet(
         these: Any = ...
         if len(flat) > step:
             these = unravel(xp.arange(start, min(start + step, len(flat))), a.shape[:-2])
-        x, y = (v[these].reshape(-1, n, n).astype(dtype, copy=False) for v in (a, e))
+        x, y = (v[these].reshape(-1, n, n) for v in (a, e))
         scale = xp.asarray(_scales(*nearby(*(xp.abs(v).max(axis=(1, 2)) for v in (x, y)))))
         blocks = xp.zeros((len(x), 2 * n, 2 * n), dtype)
         with np.errstate(all="ignore"):

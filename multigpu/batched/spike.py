@@ -24,16 +24,16 @@ from multigpu.backend.reducing import all_true, along, any_true, first_true, unr
 from multigpu.batched import orthogonal
 from multigpu.batched.band_block import (
     Options,
-    on_device,
     singular,
     singular_tolerance,
     solve_on_device,
 )
+from multigpu.batched.chunk import on_device
+from multigpu.batched.lazy import chunked_like
 from multigpu.runtime.cluster.plugin import run_task
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.data.regions import spans
 from multigpu.runtime.execution.executor import executor_of
-from multigpu.runtime.execution.lazy import chunked_like
 from multigpu.runtime.execution.plan import Chunks, grid
 from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work, named, task_name
 

@@ -1,6 +1,7 @@
 """Running a function of a `Chunk` over a whole stack, spread by its leading axes.
 
-One matrix is a stack with no such axes, and goes to one device.
+One matrix is a stack with no such axes, and goes to one device. On Dask arrays, a function that
+raises for bad entries runs at once, and one that gives NaN for them is lazy.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.batched.chunk import Chunk
+from multigpu.batched.chunk import Chunk, on_device
+from multigpu.batched.lazy import common_chunks, map_batch
+from multigpu.batched.slab import origin_of
 from multigpu.runtime.data.operands import common_dtype, is_dask
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.data.regions import (
@@ -28,8 +31,7 @@ from multigpu.runtime.data.regions import (
     shape_of,
 )
 from multigpu.runtime.execution.executor import Executor, executor_of
-from multigpu.runtime.execution.lazy import common_chunks
-from multigpu.runtime.execution.plan import Chunks, Plan
+from multigpu.runtime.execution.plan import CHECKED_BYTES, Chunks, Plan
 from multigpu.runtime.monitoring.telemetry import Work, flops_in, named, task_name
 
 
@@ -47,6 +49,10 @@ class Each(NamedTuple):
 
     shape: tuple[int, ...]
     real: bool = False
+    integer: bool = False
+
+    def dtype_for(self, dtype: DType) -> DType:
+        return np.dtype(np.int64) if self.integer else np.finfo(dtype).dtype if self.real else dtype
 
 
 def over_stack(
@@ -57,23 +63,33 @@ def over_stack(
     flops: float,
     workspace: int = 0,
     executor: Executor | None = None,
-) -> tuple[list[Array], list[tuple[Region, Any]]]:
-    """Return the finished `results`, and each chunk's region and small report.
+) -> tuple[list[Array], list[Any]]:
+    """Return the finished `results`, and each chunk's small report.
 
     `flops` is for one real matrix, and so are the further entries that it needs as `workspace`.
     """
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
-    operands = [x[(None,) * (len(batch) + 2 - x.ndim)] for x in operands]
+    operands = [with_axes(x, len(batch) + 2) for x in operands]
     executor, dtype = executor or executor_of(*operands), common_dtype(*operands)
     stored_bytes = dtype.itemsize * sum(math.prod(each.shape) for each in results)
-    dtypes = [np.finfo(dtype).dtype if each.real else dtype for each in results]
 
-    def build(plan: Plan) -> tuple[list[Array], list[tuple[Region, Any]]]:
+    def work_for(count: int) -> Work:
+        return Work(None, flops_in(dtype, count * flops), count * stored_bytes)
+
+    def here(plan: Plan) -> tuple[list[Array], list[Any]]:
+        (worker,), work = plan.workers, work_for(math.prod(batch))
+        # Asking a GPU takes as long as a fused kernel does, and it refuses results at once anyway.
+        if plan.backend_name == "cpu" or workspace * dtype.itemsize > CHECKED_BYTES // 16:
+            plan.reserve({worker: int(work.bytes) + workspace * dtype.itemsize})
+        arguments = function, options, origin_of(batch), batch, dtype, operands
+        outcome = plan.call(_whole, *arguments, on=worker, work=work)
+        return outcome.results, [outcome.report]
+
+    def spread(plan: Plan) -> tuple[list[Array], list[Any]]:
         chunks: Chunks = tuple((size,) for size in batch)
-        if executor.as_dask and batch and any(map(is_dask, operands)):
-            chunks = common_chunks(operands, (*batch, *operands[0].shape[-2:]), dtype, (-2, -1))[
-                :-2
-            ]
+        if batch and any(map(is_dask, operands)):
+            shape = *batch, *operands[0].shape[-2:]
+            chunks = common_chunks(operands, shape, dtype, (-2, -1))[:-2]
         if split := math.prod(map(len, chunks)) < len(plan.workers) and batch and all(batch):
             axis = int(np.argmax(batch))
             chunks = (
@@ -98,8 +114,7 @@ def over_stack(
                 plan.inline(list, bring(plan, source, part, to=worker))
                 for source, part in zip(sources, parts, strict=True)
             ]
-            count = math.prod(shape_of(region))
-            work = Work(None, flops_in(dtype, count * flops), count * stored_bytes)
+            work = work_for(math.prod(shape_of(region)))
             arguments = function, options, region, dtype, parts, pieces
             outcome = plan.call(_stack, *arguments, on=worker, work=work)
             handles += [
@@ -110,11 +125,57 @@ def over_stack(
             handles[k::step] = plan.as_chunks(handles[k::step], own)
         stored = plan.finish(handles)
         arrays = [
-            executor.array(stored[1 + k :: step], grids[k], dtypes[k]) for k in range(step - 1)
+            executor.array(stored[1 + k :: step], grids[k], each.dtype_for(dtype))
+            for k, each in enumerate(results)
         ]
-        return arrays, list(zip(regions, plan.fetch(stored[::step]), strict=True))
+        return arrays, plan.fetch(stored[::step])
 
-    return executor.run(task_name(function), build)
+    return executor.run(task_name(function), spread if executor.as_dask else here)
+
+
+def lazily_over_stack(
+    function: Callable[..., Array],
+    operands: Sequence[Array],
+    *options: object,
+    result: tuple[int, ...],
+    flops: float,
+) -> Array:
+    """As `over_stack`, for one result. Each operand has as many trailing axes as that."""
+    core, dtype = len(result), common_dtype(*operands)
+    batch = np.broadcast_shapes(*(x.shape[:-core] for x in operands))
+    return map_batch(
+        task_name(function),
+        OfBlocks(function, core, dtype),
+        [with_axes(x, len(batch) + core) for x in operands],
+        options,
+        shape=(*batch, *result),
+        dtype=dtype,
+        whole_axes=range(-core, 0),
+        flops_per_entry=flops_in(dtype, flops / max(math.prod(result), 1)),
+    )
+
+
+@dataclass
+class OfBlocks:
+    """A function of a `Chunk`, as a task on the blocks of Dask arrays whose problems are whole."""
+
+    function: Callable[..., Array]
+    core: int
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.task_name = task_name(self.function)
+
+    def __call__(
+        self, backend: Backend, origin: tuple[int, ...], options: tuple[object, ...], *blocks: Array
+    ) -> Array:
+        batch = np.broadcast_shapes(*(x.shape[: -self.core] for x in blocks))
+        chunk = Chunk(backend, origin[: len(batch)], batch, self.dtype)
+        return self.function(chunk, *options, *(on_device(backend, x, self.dtype) for x in blocks))
+
+
+def with_axes(x: Array, ndim: int) -> Array:
+    return x if x.ndim == ndim else x[(None,) * (ndim - x.ndim)]
 
 
 def _part_of(shape: tuple[int, ...], region: Region) -> Region:
@@ -137,8 +198,22 @@ def _stack(
 ) -> Outcome:
     pairs = zip(pieces, parts, strict=True)
     operands = [assemble(backend, some, shape_of(part), dtype, True) for some, part in pairs]
-    chunk = Chunk(backend, tuple(span.start for span in region), shape_of(region), dtype)
-    return Outcome(*function(chunk, *options, *operands))
+    origin = tuple(span.start for span in region)
+    return _whole(backend, function, options, origin, shape_of(region), dtype, operands)
+
+
+@named("stack")
+def _whole(
+    backend: Backend,
+    function: Callable[..., tuple[list[Array], Any]],
+    options: tuple[object, ...],
+    origin: tuple[int, ...],
+    batch: tuple[int, ...],
+    dtype: DType,
+    operands: Sequence[Array],
+) -> Outcome:
+    operands = [on_device(backend, x, dtype) for x in operands]
+    return Outcome(*function(Chunk(backend, origin, batch, dtype), *options, *operands))
 
 
 @named("take")

@@ -9,22 +9,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu.backend.entries import drop_imaginary_diagonal
-from multigpu.backend.exponents import are_tiny, divided, lifted_trsm, shift_in_place
-from multigpu.backend.protocol import LOWER, STRICTLY_LOWER, UPPER, WHOLE, Array, Band, DType, Trans
+from multigpu.backend.exponents import are_tiny, lifted_trsm, shift_in_place
+from multigpu.backend.fused_protocol import Triangle
+from multigpu.backend.protocol import (
+    LOWER,
+    STRICTLY_LOWER,
+    STRICTLY_UPPER,
+    UPPER,
+    WHOLE,
+    Array,
+    Band,
+    DType,
+)
 from multigpu.backend.reducing import all_true, along, any_true, nearby
 from multigpu.backend.select import backend_of, to_host
 from multigpu.batched.chunk import Chunk
+from multigpu.batched.determinants import from_pivots
+from multigpu.batched.fusing import fused_first
 from multigpu.batched.probes import MARGIN, PROBES, warn_if_ill_conditioned
-from multigpu.errors import NotPositiveDefiniteError, out_of_range
+from multigpu.errors import NotPositiveDefiniteError, determinant_overflow, out_of_range, overflow
 from multigpu.runtime.monitoring.telemetry import named
 
 
-class Triangle(NamedTuple):
-    """Which triangle of each matrix is solved with, and how."""
-
-    lower: bool
-    trans: Trans = "N"
-    unit: bool = False
+def band_of(triangle: Triangle) -> Band:
+    """Return the entries that are read."""
+    bands = (STRICTLY_UPPER, STRICTLY_LOWER) if triangle.unit else (UPPER, LOWER)
+    return bands[triangle.lower]
 
 
 def _potrf(chunk: Chunk, a: Array) -> None:
@@ -63,6 +73,7 @@ def _solution(chunk: Chunk, x: Array, shifts: Any) -> Array:
 
 
 @named("cholesky")
+@fused_first("cholesky")
 def cholesky(chunk: Chunk, upper: bool, a: Array) -> tuple[list[Array], None]:
     a = chunk.load("a", a, LOWER)
     shifts = chunk.make_safe(a)
@@ -72,22 +83,21 @@ def cholesky(chunk: Chunk, upper: bool, a: Array) -> tuple[list[Array], None]:
 
 
 @named("lu")
-def lu(chunk: Chunk, a: Array) -> tuple[list[Array], Array]:
-    """Return l and u, and p on the host."""
+@fused_first("lu")
+def lu(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
     xp, a = chunk.backend.xp, chunk.load("a", a)
     shifts = chunk.make_safe(a)
     order, (_, m, n) = to_host(_getrf(chunk, a)), a.shape
     l = chunk.clear(a[:, :, :m].copy(), keep=STRICTLY_LOWER)
     l += xp.eye(m, min(m, n), dtype=a.dtype)
     chunk.unshift(u := chunk.clear(a[:, :n].copy(), keep=UPPER), shifts, "U")
-    return [chunk.shaped(l), chunk.shaped(u)], chunk.shaped(np.argsort(order, axis=1))
+    return [chunk.shaped(x) for x in (chunk.backend.asarray(np.argsort(order, axis=1)), l, u)], None
 
 
 @named("solve_triangular")
-def solve_triangular(
-    chunk: Chunk, band: Band, sweep: Triangle, a: Array, b: Array
-) -> tuple[list[Array], None]:
-    a, x = chunk.load("a", a, band), chunk.load("b", b)
+@fused_first("solve_triangular")
+def solve_triangular(chunk: Chunk, sweep: Triangle, a: Array, b: Array) -> tuple[list[Array], None]:
+    a, x = chunk.load("a", a, band_of(sweep)), chunk.load("b", b)
     if not sweep.unit:
         chunk.check_diagonal(a)
     if not x.size:
@@ -99,6 +109,17 @@ def solve_triangular(
 
 @named("slogdet")
 def slogdet(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
+    return determinant(chunk, True, a)
+
+
+@named("det")
+def det(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
+    return determinant(chunk, False, a)
+
+
+@fused_first("determinant")
+def determinant(chunk: Chunk, logarithm: bool, a: Array) -> tuple[list[Array], None]:
+    """Return the determinants, or with `logarithm` their signs and logarithms."""
     a = chunk.load("a", a)
     shifts = chunk.make_safe(a)
     order, diagonal = nearby(_getrf(chunk, a), a.diagonal(0, 1, 2))
@@ -108,13 +129,10 @@ def slogdet(chunk: Chunk, a: Array) -> tuple[list[Array], None]:
     for _ in range(a.shape[1].bit_length()):
         least = xp.minimum(least, xp.take_along_axis(least, order, axis=1))
         order = xp.take_along_axis(order, order, axis=1)
-    odd, sizes = along("sum", least != rows, 1) % 2, xp.abs(diagonal)
-    with np.errstate(divide="ignore"):
-        phases = divided(xp, diagonal, xp.where(sizes == 0, 1, sizes))
-        sign = phases.prod(axis=1) * (1 - 2 * odd) + 0
-        log = xp.log(sizes.astype(np.float64)).sum(axis=1)
-    log -= xp.asarray(np.ravel(shifts) * a.shape[1] * np.log(2))
-    results = sign.astype(a.dtype), log.astype(sizes.dtype)
+    odd, excess = along("sum", least != rows, 1) % 2, xp.asarray(np.ravel(shifts) * a.shape[1])
+    results = from_pivots(xp, diagonal, odd, excess, logarithm=logarithm)
+    if not logarithm and (found := chunk.first(~xp.isfinite(results[0]))):
+        raise determinant_overflow(found[0], a.dtype)
     return [chunk.shaped(chunk.backend.asarray(x)) for x in results], None
 
 
@@ -123,18 +141,24 @@ class Worst(NamedTuple):
     batch_index: tuple[int, ...]
 
 
-def warn_of_worst(reports: Sequence[tuple[object, Worst | None]], dtype: DType) -> None:
-    if worst := min((report for _, report in reports if report), default=None):
+def warn_of_worst(reports: Sequence[Worst | None], dtype: DType) -> None:
+    if worst := min(filter(None, reports), default=None):
         warn_if_ill_conditioned(worst.rcond, float(np.finfo(dtype).eps), worst.batch_index)
 
 
 @named("inv")
+@fused_first("inv")
 def inv(chunk: Chunk, a: Array) -> tuple[list[Array], Worst | None]:
-    return solve(chunk, "gen", a, chunk.backend.xp.eye(a.shape[-1], dtype=chunk.dtype))
+    return _solve(chunk, "gen", a, chunk.backend.xp.eye(a.shape[-1], dtype=chunk.dtype))
 
 
 @named("solve")
+@fused_first("solve")
 def solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Worst | None]:
+    return _solve(chunk, kind, a, b)
+
+
+def _solve(chunk: Chunk, kind: str, a: Array, b: Array) -> tuple[list[Array], Worst | None]:
     """Return the solutions, and the worst condition if the `probes` make any look bad."""
     xp, definite = chunk.backend.xp, kind == "pos"
     a, b = chunk.load("a", a, WHOLE if kind == "gen" else LOWER), chunk.load("b", b)
@@ -183,6 +207,31 @@ def _condition(
     return Worst(float(rcond.min()), chunk.locate(int(rcond.argmin())))
 
 
+@named("matmul")
+@fused_first("matmul")
+def matmul(chunk: Chunk, a: Array, b: Array) -> tuple[list[Array], None]:
+    c = chunk.backend.matmul_stack(a, b)
+    if c.size and (found := chunk.first_not_finite(c.reshape(-1, *c.shape[-2:]))):
+        chunk.load("a", a)
+        chunk.load("b", b)
+        raise overflow(f"product {found[0]}", c.dtype)
+    return [c], None
+
+
+@named("norm")
+@fused_first("norm")
+def norm(chunk: Chunk, kind: str, a: Array) -> tuple[list[Array], None]:
+    """`kind` is "fro", or says whether the largest sum is of "columns" or of "rows"."""
+    xp, a = chunk.backend.xp, chunk.load("a", a)
+    if not a.size:
+        return [xp.zeros(chunk.batch, np.finfo(a.dtype).dtype)], None
+    shifts, sizes = chunk.normalize(a), xp.abs(a)
+    sums = (sizes * sizes if kind == "fro" else sizes).sum(axis=2 if kind == "rows" else 1)
+    norms = xp.sqrt(sums.sum(axis=1)) if kind == "fro" else sums.max(axis=1)
+    chunk.unshift(norms[:, None], shifts, "the norm")
+    return [chunk.shaped(norms)], None
+
+
 @named("qr")
 def qr(chunk: Chunk, with_q: bool, a: Array) -> tuple[list[Array], None]:
     backend, a = chunk.backend, chunk.load("a", a)
@@ -205,6 +254,7 @@ def qr(chunk: Chunk, with_q: bool, a: Array) -> tuple[list[Array], None]:
 
 
 @named("eigh")
+@fused_first("eigh")
 def eigh(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
     a = chunk.load("a", a, LOWER)
     drop_imaginary_diagonal(chunk.backend, a)

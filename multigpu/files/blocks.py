@@ -16,6 +16,7 @@ from distributed import Future
 
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import CPU, is_cupy, to_host
+from multigpu.batched.lazy import chunked_like
 from multigpu.files.chunking import whole_of
 from multigpu.runtime.cluster.cluster import current_workers
 from multigpu.runtime.cluster.plugin import run_task
@@ -23,7 +24,6 @@ from multigpu.runtime.cluster.workers import Workers
 from multigpu.runtime.data.operands import is_dask
 from multigpu.runtime.data.regions import Region, regions_of, shape_of, spans
 from multigpu.runtime.execution.executor import executor_of
-from multigpu.runtime.execution.lazy import chunked_like
 from multigpu.runtime.execution.plan import grid
 from multigpu.runtime.execution.retry import run_operation
 from multigpu.runtime.execution.supervisor import submitting

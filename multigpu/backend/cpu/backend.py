@@ -29,6 +29,7 @@ from multigpu.backend.cpu import (
 )
 from multigpu.backend.cpu.host import CpuHost
 from multigpu.backend.cpu.sparse import CpuSparse
+from multigpu.backend.fused_protocol import FusedStacks
 from multigpu.backend.protocol import (
     Array,
     BackendName,
@@ -58,6 +59,7 @@ class CpuBackend:
     xp: ModuleType = np
     sparse: Sparse = CpuSparse()
     host: Host = CpuHost()
+    fused: FusedStacks | None = None
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
@@ -77,6 +79,7 @@ class CpuBackend:
     getrf_stack = staticmethod(stacks.getrf)
     trsm_stack = staticmethod(stacks.trsm)
     geqrf_stack = staticmethod(stacks.geqrf)
+    matmul_stack = staticmethod(stacks.matmul)
     eigh_stack = staticmethod(spectra.eigh)
     svd_stack = staticmethod(spectra.svd)
     tridiagonalize_stack = staticmethod(reductions.tridiagonalize)

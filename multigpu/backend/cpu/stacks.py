@@ -52,3 +52,8 @@ def trsm(a: Array, b: Array, *, lower: bool, trans: Trans = "N", unit: bool = Fa
             if not unit:
                 b[:, k] /= a[:, k, k, None]
             b[:, rest] -= a[:, rest, k, None] * b[:, None, k]
+
+
+@np.errstate(all="ignore")
+def matmul(a: Array, b: Array) -> Array:
+    return a @ b

@@ -27,11 +27,13 @@ from multigpu.backend.cuda import (
     svd,
 )
 from multigpu.backend.cuda.claim import Claim, is_broken
+from multigpu.backend.cuda.fused.routines import CudaFused, product
 from multigpu.backend.cuda.handles import is_tf32_sound
 from multigpu.backend.cuda.host import HOST
 from multigpu.backend.cuda.ipc import Ipc
 from multigpu.backend.cuda.sparse import CudaSparse
 from multigpu.backend.cuda.streams import Streams, record, wait_for
+from multigpu.backend.fused_protocol import FusedStacks
 from multigpu.backend.protocol import Array, BackendName, Host, Memory, Svd, Trans
 from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
@@ -66,6 +68,7 @@ class CudaBackend:
     wait_for = staticmethod(wait_for)
     largest_eigh = staticmethod(eigh.largest_order)
     is_broken = staticmethod(is_broken)
+    matmul_stack = staticmethod(product)
     solve_banded = staticmethod(banded.solve_banded)
 
     def __init__(self, device: int) -> None:
@@ -77,6 +80,9 @@ class CudaBackend:
         self.stream, self.timer = self._streams.stream, self._streams.timer
         self.synchronize = self._streams.synchronize
         self.sparse: Sparse = CudaSparse(lambda: self._streams.handle("sparse"))
+        self.fused: FusedStacks | None = CudaFused(
+            partial(self._streams.handle, "blas", exact=True)
+        )
         # Only data-centre cards run FP64 at speed; the others emulate its tensor instruction.
         runtime = cupy.cuda.runtime
         ratio = runtime.deviceGetAttribute(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from nvmath.bindings import cublas
@@ -77,11 +77,35 @@ def trsm(
         routine("trsv", b.dtype)(handle, *options[1:], len(b), *_matrix(a), column, 1)
 
 
+class Blocks(NamedTuple):
+    """A row-major block of each matrix of a stack. The strides count entries."""
+
+    address: int
+    row_stride: int
+    matrix_stride: int
+
+
+def gemm_stack(
+    handle: int,
+    dtype: DType,
+    sizes: tuple[int, int, int, int],
+    alpha: int,
+    a: Blocks,
+    b: Blocks,
+    out: Blocks,
+    beta: int,
+    *,
+    adjoint: bool = False,
+) -> None:
+    """out = alpha a b + beta out, or with a^H, for `sizes` (count, m, k, n)."""
+    count, m, k, n = sizes  # cuBLAS sees the transposes, and so takes b first.
+    left, right = constant(alpha, dtype)[0], constant(beta, dtype)[0]
+    shape = _OPERATION["N"], _OPERATION["C" if adjoint else "N"], n, m, k
+    routine("gemm_strided_batched", dtype)(handle, *shape, left, *b, *a, right, *out, count)
+
+
 def product(handle: int, x: Array, y: Array, out: Array, *, add: bool = False) -> None:
-    """out = x @ y, or += with `add`, for C-contiguous square stacks. cuBLAS sees y^T x^T."""
+    """out = x @ y, or += with `add`, for C-contiguous square stacks."""
     count, n, _ = x.shape
-    one, beta = constant(1, x.dtype)[0], constant(int(add), x.dtype)[0]
-    left, right, result = ((stack.data.ptr, n, n * n) for stack in (y, x, out))
-    plain = _OPERATION["N"]
-    gemm = routine("gemm_strided_batched", x.dtype)
-    gemm(handle, plain, plain, n, n, n, one, *left, *right, beta, *result, count)
+    left, right, result = (Blocks(stack.data.ptr, n, n * n) for stack in (x, y, out))
+    gemm_stack(handle, x.dtype, (count, n, n, n), 1, left, right, result, int(add))

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from multigpu.backend.protocol import Array
-from multigpu.batched.chunk import Chunk
+from multigpu.batched import stacks
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.blas.measures import checked_copy, is_finite
 from multigpu.dense.blas.product import product
@@ -23,7 +21,6 @@ from multigpu.runtime.data.collecting import to_numpy
 from multigpu.runtime.data.operands import as_operand
 from multigpu.runtime.execution.placement import LOPSIDED
 from multigpu.runtime.execution.retry import one_operation
-from multigpu.runtime.monitoring.telemetry import named
 
 _FOR_SPARSE = "keep it sparse with mg.sparse.asarray and the operator @"
 
@@ -62,7 +59,9 @@ def matmul(a: Any, b: Any, *, block: int | None = None) -> Array:
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     (m, k), n = left.shape[-2:], right.shape[-1]
     if max(a.ndim, b.ndim) > 2:
-        (c,), _ = over_stack(_matmul, [left, right], results=[Each((m, n))], flops=2 * m * n * k)
+        (c,), _ = over_stack(
+            stacks.matmul, [left, right], results=[Each((m, n))], flops=2 * m * n * k
+        )
     else:
         skinny = LOPSIDED * min(m, n, k) <= max(m, n, k)
         # The result is counted apart. On a grid, each operand is copied to it.
@@ -83,15 +82,3 @@ def _checked_product(grid: Grid, a: Tiled, b: Tiled) -> Output:
     checked_copy(grid, a, "a")
     checked_copy(grid, b, "b")
     raise grid.failure(overflow("the product", grid.dtype))
-
-
-@named("matmul")
-def _matmul(chunk: Chunk, a: Array, b: Array) -> tuple[list[Array], None]:
-    xp = chunk.backend.xp
-    with np.errstate(all="ignore"):
-        c = xp.matmul(a, b)
-    if c.size and (found := chunk.first(~xp.isfinite(c).reshape(-1, *c.shape[-2:]))):
-        chunk.load("a", a)
-        chunk.load("b", b)
-        raise overflow(f"product {found[0]}", c.dtype)
-    return [c], None

@@ -103,7 +103,7 @@ class LDL(Factor):
         self._require_square("a determinant")
         quick, n = self._summary, self.shape[0]
         if quick and quick.backward_error <= math.sqrt(n) * np.finfo(self.dtype).eps:
-            sign, log = quick.summary.slogdet()
+            sign, log = quick.summary.determinant(logarithm=True)
             log = type(log)(log - n * math.log(quick.scale))
         else:
             sign, log = self._pivoted().slogdet()

@@ -29,6 +29,8 @@ from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
 from multigpu.dense.run import Output
 from multigpu.dense.solvers.conditioning import estimate_rcond
+from multigpu.errors import determinant_overflow
+from multigpu.runtime.data.collecting import to_numpy
 from multigpu.runtime.data.operands import as_operand, check_choice
 from multigpu.runtime.execution.retry import one_operation
 
@@ -183,7 +185,16 @@ class LU(Factor):
     def slogdet(self) -> tuple[np.inexact[Any], np.floating[Any]]:
         """The determinant's sign and the logarithm of its modulus: (0, -inf) if `a` is singular."""
         self._require_square("a determinant")
-        return self._summary.slogdet()
+        sign, log = self._summary.determinant(logarithm=True)
+        return sign, log
+
+    def det(self) -> np.inexact[Any]:
+        """The determinant. Raises `numpy.linalg.LinAlgError` if it overflows: see `slogdet`."""
+        self._require_square("a determinant")
+        (value,) = self._summary.determinant(logarithm=False)
+        if not np.isfinite(value):
+            raise determinant_overflow((), self.dtype)
+        return value
 
 
 @one_operation()
@@ -205,12 +216,8 @@ def lu(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     if a.ndim > 2:
         (m, n), k = a.shape[-2:], min(a.shape[-2:])
         flops = cubic_flops(a.shape, 2 / 3)
-        (l, u), parts = over_stack(
-            stacks.lu, [a], results=[Each((m, k)), Each((k, n))], flops=flops
-        )
-        p = np.empty(a.shape[:-1], np.int64)
-        for region, part in parts:
-            p[region] = part
-        return p, l, u
+        results = [Each((m,), integer=True), Each((m, k)), Each((k, n))]
+        p, l, u = over_stack(stacks.lu, [a], results=results, flops=flops)[0]
+        return to_numpy(p), l, u
     with LU(a, block=block) as kept:
         return np.argsort(kept.perm), kept.L, kept.U

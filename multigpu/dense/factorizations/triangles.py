@@ -12,6 +12,7 @@ import numpy as np
 from multigpu.backend.exponents import are_tiny, is_safe
 from multigpu.backend.protocol import Array, Band, DType, Trans
 from multigpu.backend.select import to_host
+from multigpu.batched.determinants import from_pivots
 from multigpu.batched.probes import PROBES, looks_singular, probes_for, scale_for
 from multigpu.dense.blas.combination import (
     add,
@@ -53,14 +54,13 @@ class Summary(NamedTuple):
     shift: int = 0
     """The matrix that was factored is the caller's times 2 to this power."""
 
-    def slogdet(self) -> tuple[np.inexact[Any], np.floating[Any]]:
-        """Return that of the diagonal, with the sign of the swaps."""
-        wide = self.diagonal.astype(np.result_type(self.diagonal, np.float64))
-        swaps = np.count_nonzero(self.pivots != np.arange(len(self.pivots)))
-        with np.errstate(divide="ignore"):
-            sign, log = (-1) ** (swaps % 2) * np.sign(wide).prod(), np.log(np.abs(wide)).sum()
-        log -= len(wide) * self.shift * math.log(2)
-        return self.diagonal.dtype.type(sign + 0), self.diagonal.real.dtype.type(log)
+    def determinant(self, *, logarithm: bool) -> list[Any]:
+        """Return that of the diagonal, with the sign of the swaps. See `from_pivots`."""
+        odd = np.count_nonzero(self.pivots != np.arange(len(self.pivots))) % 2
+        excess = len(self.diagonal) * self.shift
+        return [
+            x[0] for x in from_pivots(np, self.diagonal[None], odd, excess, logarithm=logarithm)
+        ]
 
 
 class Triangles(NamedTuple):

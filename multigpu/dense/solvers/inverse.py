@@ -72,3 +72,26 @@ def slogdet(a: Any, *, block: int | None = None) -> tuple[Any, Any]:
         return sign, log
     with LU(a, block=block) as factor:
         return factor.slogdet()
+
+
+@one_operation()
+def det(a: Any, *, block: int | None = None) -> Any:
+    """The determinant: for one matrix a scalar on the host, and for a stack an array of its kind.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If it overflows, as that of a large matrix readily does. `slogdet` never overflows.
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> mg.det([[[1, 2], [4, 4]], [[0, 1], [1, 0]]])
+    array([-4., -1.])
+    """
+    a = as_operand(a, "a")
+    check_matrix(a, block, square=True, stack=True)
+    if a.ndim > 2:
+        return over_stack(stacks.det, [a], results=[Each(())], flops=2 / 3 * a.shape[-1] ** 3)[0][0]
+    with LU(a, block=block) as factor:
+        return factor.det()

@@ -9,13 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from multigpu.backend.fused_protocol import Triangle
 from multigpu.backend.protocol import (
-    LOWER,
-    STRICTLY_LOWER,
-    STRICTLY_UPPER,
-    UPPER,
     Array,
-    Band,
     Trans,
 )
 from multigpu.batched import stacks
@@ -165,11 +161,10 @@ def solve_triangular(
     """
     check_choice("trans", trans, ("N", "T", "C"))
     a, b, block = _system(a, b, block)
-    bands = (STRICTLY_UPPER, STRICTLY_LOWER) if unit_diagonal else (UPPER, LOWER)
-    band, triangle = bands[bool(lower)], stacks.Triangle(bool(lower), trans, bool(unit_diagonal))
+    triangle = Triangle(bool(lower), trans, bool(unit_diagonal))
     if a.ndim > 2:
-        return _over_stack(stacks.solve_triangular, a, b, band, triangle, flops=a.shape[-1] ** 2)[0]
-    context, function = Context.of(a, b, block=block), partial(_solve_triangular, band, triangle)
+        return _over_stack(stacks.solve_triangular, a, b, triangle, flops=a.shape[-1] ** 2)[0]
+    context, function = Context.of(a, b, block=block), partial(_solve_triangular, triangle)
 
     def solved(sides: Array) -> Array:
         cost, results = Cost(a.shape, 1 / 2, len(a) * sides.size), [Result(sides.shape)]
@@ -178,8 +173,8 @@ def solve_triangular(
     return by_columns(solved, b, len(a), context)
 
 
-def _solve_triangular(band: Band, how: stacks.Triangle, grid: Grid, a: Tiled, b: Tiled) -> Output:
-    sweep = Sweep(how.lower, unit=how.unit)
+def _solve_triangular(how: Triangle, grid: Grid, a: Tiled, b: Tiled) -> Output:
+    band, sweep = stacks.band_of(how), Sweep(how.lower, unit=how.unit)
     triangle = Triangles.as_given(grid, a, band, sweep, operation="solve_triangular")
     return Output([triangle.solve(b, grid.dtype, how.trans)[0]], finite="the solution")
 

@@ -12,6 +12,7 @@ from multigpu.backend.exponents import shifted
 from multigpu.backend.protocol import LOWER, UPPER, Array, DType
 from multigpu.backend.select import to_host
 from multigpu.batched.chunk import Chunk
+from multigpu.batched.fusing import fused_first
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.blas.combination import combine
 from multigpu.dense.checks import check_matrix
@@ -108,13 +109,14 @@ def _decompose(context: Context, a: Array, *, vectors: bool) -> tuple[Array, Arr
         s, *pair = context.run("svd", function, a, cost=cost, results=results).arrays
     else:
         s, *pair = over_stack(
-            _svd, [a], vectors, results=[Each(shape, len(shape) == 1) for shape in shapes],
-            flops=_flops(m, n, vectors), workspace=_WORKSPACE * m * n, executor=context.executor,
+            svd_of_chunk, [a], vectors, results=[Each(shape, len(shape) == 1) for shape in shapes],
+            flops=flops_of(m, n, vectors), workspace=_WORKSPACE * m * n,
+            executor=context.executor,
         )[0]  # fmt: skip
     return (pair[0], s, pair[1]) if vectors else (None, s, None)
 
 
-def _flops(m: int, n: int, vectors: bool) -> float:
+def flops_of(m: int, n: int, vectors: bool) -> float:
     return (14 if vectors else 4) * max(m, n) * min(m, n) ** 2
 
 
@@ -153,8 +155,10 @@ def decompose(grid: Grid, a: Tiled, *, vectors: bool) -> Decomposition:
     whole, s, pair = gathered_on(grid, a, 0), np.zeros(n, np.finfo(grid.dtype).dtype), [None, None]
     if whole is not None:
         with grid.task("svd", "stack"):
-            (values, *pair), _ = _svd(Chunk(grid.backend, (), (), grid.dtype), vectors, whole)
-            grid.counter.add_flops(grid, _flops(n, n, vectors))
+            (values, *pair), _ = svd_of_chunk(
+                Chunk(grid.backend, (), (), grid.dtype), vectors, whole
+            )
+            grid.counter.add_flops(grid, flops_of(n, n, vectors))
             s[:] = to_host(values)
     grid.world.broadcast(s, 0)
     if not vectors:
@@ -163,7 +167,8 @@ def decompose(grid: Grid, a: Tiled, *, vectors: bool) -> Decomposition:
 
 
 @named("svd")
-def _svd(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
+@fused_first("svd")
+def svd_of_chunk(chunk: Chunk, vectors: bool, a: Array) -> tuple[list[Array], None]:
     backend, a = chunk.backend, chunk.load("a", a)
     (count, m, n), k, real = a.shape, min(a.shape[1:]), np.finfo(a.dtype).dtype
     if not a.size:

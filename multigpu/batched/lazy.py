@@ -11,6 +11,7 @@ import numpy as np
 
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import to_host
+from multigpu.batched.slab import origin_of
 from multigpu.runtime.cluster.plugin import run_task
 from multigpu.runtime.dask_compat import PerChunk, meta_of
 from multigpu.runtime.data.operands import is_dask
@@ -38,21 +39,40 @@ def map_batch(
     """
     executor = executor_of(*operands)
     if executor.backend and not executor.as_dask:
-        arguments = (0,) * len(shape), *options, *operands
+        arguments = origin_of(shape), *options, *operands
         if (recorder := local_recorder.get()) is not None:
             work = Work(flops=math.prod(shape) * flops_per_entry)
             return recorded(recorder, executor.backend, operation, work, function, arguments)
         with executor.backend.task():
             return function(executor.backend, *arguments)
 
-    import dask.array as da
-
     chunks = common_chunks(operands, shape, dtype, whole_axes)
     aligned = [chunked_like(executor, x, chunks) for x in operands]
+    return map_chunks(
+        operation, function, aligned, *options,
+        chunks=chunks, dtype=dtype, flops_per_entry=flops_per_entry,
+    )  # fmt: skip
+
+
+def map_chunks(
+    operation: str,
+    function: Callable[..., Array],
+    aligned: Sequence[Array],
+    *options: object,
+    chunks: Chunks,
+    dtype: DType,
+    flops_per_entry: float,
+) -> Array:
+    """As `map_batch`, for Dask arrays that along each axis have one chunk, or one for each."""
+    import dask.array as da
+
     edges = [spans(sizes) for sizes in chunks]
     job_at = partial(_job_at, Label.lazy(operation), edges, flops_per_entry, dtype)
     jobs = PerChunk(" ".join(x.name for x in aligned), chunks, job_at)
-    task, meta = partial(_run_chunk, function, options), executor.meta(len(shape), dtype)
+    task, meta = (
+        partial(_run_chunk, function, options),
+        executor_of(*aligned).meta(len(chunks), dtype),
+    )
     return da.map_blocks(task, *aligned, jobs, chunks=chunks, meta=meta, token=operation)
 
 

@@ -1,0 +1,1 @@
+"""Kernels for stacks of small matrices, which check their matrices in the same pass."""

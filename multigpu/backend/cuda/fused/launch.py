@@ -1,0 +1,77 @@
+"""Passing a stack to the kernels of kernels/stacks, and learning which matrices they doubt."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import cupy
+
+from multigpu.backend.cuda.compiler import kernel
+from multigpu.backend.cuda.flags import Flags
+from multigpu.backend.cuda.programs import Program
+from multigpu.backend.cuda.systems import by_value, indices
+from multigpu.backend.fused_protocol import Fused
+from multigpu.backend.protocol import Array, DType
+
+Shape = tuple[int, ...]
+
+NO_OPERAND = by_value([0], indices(*[0] * 6))
+
+
+@lru_cache(maxsize=1024)
+def _layout(batch: Shape, shape: Shape, strides: Shape, itemsize: int, start: int) -> bytes | None:
+    """Return an `Operand` after its pointer, or None if its batch needs more than two axes."""
+    steps = [stride // itemsize * (size > 1) for size, stride in zip(shape, strides, strict=True)]
+    *leading, row, column = [0] * (len(batch) + 2 - len(shape)) + steps
+    axes: list[tuple[int, int]] = []
+    for size, step in zip(reversed(batch), reversed(leading), strict=True):
+        if axes and step == math.prod(axes[-1]):
+            axes[-1] = axes[-1][0] * size, axes[-1][1]
+        elif size > 1:
+            axes.append((size, step))
+    if len(axes) > 2:
+        return None
+    (extent, inner), (_, outer), *_ = [*axes, (0, 0), (0, 0)]
+    m, n = shape[-2:]
+    packet = math.gcd(n * itemsize, 16)
+    is_aligned = math.gcd(packet, start, inner * itemsize, outer * itemsize) == packet
+    packed = is_aligned and (row, column) == (n * (m > 1), n > 1)
+    return indices(outer, inner, extent * (len(axes) > 1), row, column, packed)
+
+
+class Launches:
+    """The kernels that work on one stack, with its flags."""
+
+    def __init__(self, batch: Shape, dtype: DType) -> None:
+        self.batch, self.dtype, self.count = batch, dtype, math.prod(batch)
+        self._flags, self._copies = Flags(self.count), list[Array]()
+        self._struct = by_value([self._flags.address], indices(self.count))
+
+    def operand(self, x: Array) -> Array:
+        """Return the argument for a stack that broadcasts against the batch."""
+        layout = _layout(self.batch, x.shape, x.strides, x.itemsize, x.data.ptr % 16)
+        if layout is None:
+            self._copies.append(cupy.broadcast_to(x, (*self.batch, *x.shape[-2:])).copy())
+            return self.operand(self._copies[-1])
+        return by_value([x.data.ptr], layout)
+
+    def empty(self, *shape: int, dtype: DType | type | None = None) -> Array:
+        return cupy.empty((*self.batch, *shape), dtype or self.dtype)
+
+    def of_teams(self, program: Program, name: str, *arguments: object, parts: int = 1) -> None:
+        """Give each matrix to a team, or to one in each of so many `parts`."""
+        threads = 32 * program.macro("WARPS")
+        blocks = -(-self.count * program.macro("LANES") // threads)
+        self.run(program, name, (blocks, parts), threads, *arguments)
+
+    def of_blocks(self, program: Program, name: str, threads: int, *arguments: object) -> None:
+        """Give each matrix to a block, of whole warps."""
+        self.run(program, name, (self.count,), 32 * max(-(-threads // 32), 1), *arguments)
+
+    def run(self, program: Program, name: str, grid: Shape, threads: int, *rest: object) -> None:
+        kernel(program, name)(grid, (threads,), (self._struct, *rest))
+
+    def finish(self, *results: Array) -> Fused:
+        """Wait for the kernels."""
+        return Fused(list(results), self._flags.raised() if self._flags.verdict() else None)

@@ -1,0 +1,118 @@
+"""The programs of kernels/stacks, and how each deals matrices to lanes. This needs no GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache
+from itertools import cycle
+
+from multigpu.backend.cuda.programs import DTYPES, Program
+from multigpu.backend.protocol import DType
+
+SMALL, BLOCKED = 32, 256
+"""Up to these sides a matrix takes a part of a warp, and a block."""
+_BYTES_IN_A_LANE = 272
+_SHARED_BYTES = 47 * 2**10
+
+Shape = tuple[int, int]
+
+
+class Kind(Enum):
+    """What solve.cu does with its matrix."""
+
+    GENERAL, SYMMETRIC, HERMITIAN, DEFINITE, LOWER, UPPER, INVERSE = range(7)
+
+
+class SvdJob(Enum):
+    VALUES, VECTORS, LEAST_SQUARES = range(3)
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _lanes_for_rows(m: int, n: int, dtype: DType) -> int:
+    """Return the fewest lanes that hold a matrix's rows, since a shuffle then serves more rows."""
+    rows_in_a_lane = max(1, _BYTES_IN_A_LANE // (n * dtype.itemsize))
+    return power_of_two_from(-(-m // rows_in_a_lane))
+
+
+def _of_teams(file: str, dtype: DType, lanes: int, tiles: list[Shape], **macros: int) -> Program:
+    """A block has as many warps as their tiles leave room for, up to four."""
+    packets = sum(m * (-(-n * dtype.itemsize // 16) | (lanes > 1)) + 7 for m, n in tiles)
+    warps = max(1, min(4, _SHARED_BYTES // (32 // lanes * 16 * packets)))
+    return Program(f"stacks/{file}", dtype, (*macros.items(), ("LANES", lanes), ("WARPS", warps)))
+
+
+@cache
+def cholesky(n: int, dtype: DType) -> Program:
+    return _of_teams("cholesky.cu", dtype, _lanes_for_rows(n, n, dtype), [(n, n)], N=n)
+
+
+@cache
+def lu(m: int, n: int, dtype: DType, *, factors: bool) -> Program:
+    lanes = _lanes_for_rows(m, n, dtype)
+    return _of_teams("lu.cu", dtype, lanes, [(m, n)], M=m, N=n, FACTORS=int(factors))
+
+
+@cache
+def solve(n: int, dtype: DType, kind: Kind) -> Program:
+    return _of_teams(
+        "solve.cu", dtype, _lanes_for_rows(n, n, dtype), [(n, n)], N=n, KIND=kind.value
+    )
+
+
+@cache
+def matmul(m: int, k: int, n: int, dtype: DType) -> Program:
+    entries = max(m * k, k * n, m * n)
+    lanes = min(32, power_of_two_from(-(-entries * dtype.itemsize // 128)))
+    widths = (1 << bits for bits in range(lanes.bit_length()))
+    across = min(widths, key=lambda width: -(-m * width // lanes) + -(-n // width))
+    tiles = [(m, k), (k, n), (m, n)][: 2 if max(m, n) <= k else 3]
+    return _of_teams("matmul.cu", dtype, lanes, tiles, M=m, K=k, N=n, ACROSS=across)
+
+
+@cache
+def eigh(n: int, dtype: DType, *, vectors: bool) -> Program:
+    lanes = power_of_two_from(max(n, 2))
+    return _of_teams("eigh.cu", dtype, lanes, [(n + 2, n)], N=n, VECTORS=int(vectors))
+
+
+@cache
+def svd(m: int, n: int, dtype: DType, job: SvdJob) -> Program:
+    k = min(m, n)
+    lanes = power_of_two_from(max(k, 2))
+    return _of_teams("svd.cu", dtype, lanes, [(m, n), (k + 1, k)], M=m, N=n, JOB=job.value)
+
+
+@cache
+def panels(dtype: DType) -> Program:
+    return Program("stacks/panels.cu", dtype, (("WIDTH", 16), ("LANES", 32), ("WARPS", 1)))
+
+
+@cache
+def large_svd(m: int, dtype: DType) -> Program:
+    slots = power_of_two_from(-(-m // 32))
+    shape = ("DEPTH", slots), ("THREADS", min(128 * slots, 512)), ("LANES", 32), ("WARPS", 1)
+    return Program("stacks/large_svd.cu", dtype, shape)
+
+
+def norm(dtype: DType) -> Program:
+    return Program("stacks/norm.cu", dtype)
+
+
+def some_programs() -> Iterator[Program]:
+    """There is a program for each shape, so the shapes take turns, and the largest are all here."""
+    sides, kinds, jobs = cycle((1, 2, 3, 4, 7, 9, 12)), cycle(Kind), cycle(SvdJob)
+    for dtype in DTYPES:
+        yield from (norm(dtype), large_svd(100, dtype), cholesky(next(sides), dtype))
+        yield from (solve(next(sides), dtype, next(kinds)) for _ in range(2))
+        yield lu(next(sides), next(sides), dtype, factors=True)
+        yield lu(n := next(sides), n, dtype, factors=False)
+        yield matmul(next(sides), next(sides), next(sides), dtype)
+        yield eigh(next(sides), dtype, vectors=dtype.itemsize == 8)
+        yield svd(next(sides), next(sides), dtype, next(jobs))
+    widest = DTYPES[-1]
+    yield from (panels(DTYPES[0]), panels(widest), matmul(SMALL, SMALL, SMALL, widest))
+    yield from (solve(SMALL, widest, Kind.GENERAL), svd(SMALL, SMALL, widest, SvdJob.VECTORS))

@@ -1,0 +1,133 @@
+"""The fused kernels of each function of stacks, chosen by the size of the matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import cupy
+import numpy as np
+
+from multigpu.backend.cuda.fused import blocked, programs, small
+from multigpu.backend.cuda.fused.launch import Launches
+from multigpu.backend.cuda.fused.programs import BLOCKED, SMALL, Kind
+from multigpu.backend.fused_protocol import Batch, Fused, Triangle
+from multigpu.backend.protocol import Array
+
+_KINDS = {"gen": Kind.GENERAL, "sym": Kind.SYMMETRIC, "her": Kind.HERMITIAN, "pos": Kind.DEFINITE}
+_SIDES_FOR_A_MATRIX = 1024
+"""A block takes all of a matrix's right-hand sides, so few matrices with many would idle a GPU."""
+_ENOUGH_BLOCKS = 128
+
+
+def _side(*stacks: Array) -> int:
+    return max(size for x in stacks for size in x.shape[-2:])
+
+
+def _suits_blocks(batch: Batch, a: Array, b: Array) -> bool:
+    busy = b.shape[-1] <= _SIDES_FOR_A_MATRIX or math.prod(batch) >= _ENOUGH_BLOCKS
+    return _side(a) <= BLOCKED and busy and b.shape[-1] < 2**22
+
+
+class CudaFused:
+    """See `FusedStacks`."""
+
+    def __init__(self, blas_handle: Callable[[], int]) -> None:
+        self._handle = blas_handle
+
+    def cholesky(self, batch: Batch, upper: bool, a: Array) -> Fused | None:
+        if _side(a) > BLOCKED:
+            return None
+        if _side(a) > SMALL:
+            return blocked.cholesky(Launches(batch, a.dtype), self._handle(), upper, a)
+        return small.cholesky(Launches(batch, a.dtype), upper, a)
+
+    def lu(self, batch: Batch, a: Array) -> Fused | None:
+        if _side(a) > BLOCKED:
+            return None
+        stack, (m, n), k = Launches(batch, a.dtype), a.shape[-2:], min(a.shape[-2:])
+        factors = stack.empty(m, dtype=np.int64), stack.empty(m, k), stack.empty(k, n)
+        if _side(a) > SMALL:
+            blocked.lu(stack, self._handle(), a, factors)
+        else:
+            small.lu(stack, a, factors)
+        return stack.finish(*factors)
+
+    def determinant(self, batch: Batch, logarithm: bool, a: Array) -> Fused | None:
+        if _side(a) > BLOCKED:
+            return None
+        stack = Launches(batch, a.dtype)
+        results = stack.empty(), stack.empty(dtype=np.finfo(a.dtype).dtype) if logarithm else 0
+        if _side(a) > SMALL:
+            blocked.determinant(stack, self._handle(), a, *results)
+        else:
+            small.determinant(stack, a, *results)
+        return stack.finish(*results[: 1 + logarithm])
+
+    def inv(self, batch: Batch, a: Array) -> Fused | None:
+        if _side(a) > BLOCKED:
+            return None
+        if _side(a) > SMALL:
+            return blocked.inv(Launches(batch, a.dtype), self._handle(), a)
+        return small.inv(Launches(batch, a.dtype), a)
+
+    def solve(self, batch: Batch, kind: str, a: Array, b: Array) -> Fused | None:
+        if _side(a) <= SMALL:
+            return small.solve(Launches(batch, a.dtype), _KINDS[kind], a, b)
+        if _suits_blocks(batch, a, b):
+            return blocked.solve(Launches(batch, a.dtype), self._handle(), _KINDS[kind], a, b)
+        return None
+
+    def solve_triangular(self, batch: Batch, how: Triangle, a: Array, b: Array) -> Fused | None:
+        transposed, options = how.trans != "N", {"conjugate": how.trans == "C", "unit": how.unit}
+        kind = Kind.LOWER if how.lower != transposed else Kind.UPPER
+        a = a.swapaxes(-2, -1) if transposed else a
+        if _side(a) <= SMALL:
+            return small.solve(Launches(batch, a.dtype), kind, a, b, **options)
+        if _suits_blocks(batch, a, b):
+            stack = Launches(batch, a.dtype)
+            return blocked.solve_triangular(stack, self._handle(), kind, a, b, **options)
+        return None
+
+    def matmul(self, batch: Batch, a: Array, b: Array) -> Fused | None:
+        if _side(a, b) > SMALL:
+            return None
+        stack = Launches(batch, a.dtype)
+        return stack.finish(small.matmul(stack, a, b))
+
+    def eigh(self, batch: Batch, vectors: bool, a: Array) -> Fused | None:
+        return small.eigh(Launches(batch, a.dtype), vectors, a) if _side(a) <= SMALL else None
+
+    def svd(self, batch: Batch, vectors: bool, a: Array) -> Fused | None:
+        if _side(a) <= SMALL:
+            return small.svd(Launches(batch, a.dtype), vectors, a)
+        # cuSOLVER gives a matrix the whole GPU, and so is faster for a few large ones.
+        if _side(a) <= BLOCKED and math.prod(batch) >= (min(a.shape[-2:]) / 64) ** 2:
+            return blocked.svd(Launches(batch, a.dtype), vectors, a)
+        return None
+
+    def lstsq(self, batch: Batch, cutoff: float, a: Array, b: Array) -> Fused | None:
+        return small.lstsq(Launches(batch, a.dtype), cutoff, a, b) if _side(a) <= SMALL else None
+
+    def pinv(self, batch: Batch, cutoff: float, a: Array) -> Fused | None:
+        return self.lstsq(batch, cutoff, a, None)
+
+    def norm(self, batch: Batch, kind: str, a: Array) -> Fused | None:
+        if _side(a) > BLOCKED:
+            return None
+        stack, (m, n) = Launches(batch, a.dtype), a.shape[-2:]
+        if kind == "rows" or (kind == "fro" and a.strides[-2] < a.strides[-1]):
+            a, m, n = a.swapaxes(-2, -1), n, m
+        lanes, out = programs.power_of_two_from(n), stack.empty(dtype=np.finfo(a.dtype).dtype)
+        threads = 256 if lanes < 32 else lanes
+        arguments = stack.operand(a), m, n, lanes, int(kind == "fro"), out
+        blocks = -(-stack.count * lanes // threads)
+        stack.run(programs.norm(a.dtype), "norms", (blocks,), threads, *arguments)
+        return stack.finish(out)
+
+
+def product(a: Array, b: Array) -> Array:
+    """Queue the products of two stacks of one dtype that broadcast, and check nothing."""
+    if _side(a, b) > SMALL or not (a.size and b.size):
+        return cupy.matmul(a, b)
+    return small.matmul(Launches(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.dtype), a, b)
