@@ -44,7 +44,7 @@ def ours(operands: list[Any], axis: int) -> Timing:
     )
 
 
-def _cusparse(operands: list[Any], axis: int, routine: str, arguments: Callable) -> Timing:
+def by_cusparse(operands: list[Any], axis: int, routine: str, arguments: Callable) -> Timing:
     """These overwrite their operands, which are restored outside the timing, as is their buffer."""
     handle, work = cusparse.create(), [v.copy() for v in operands]
     given = handle, *arguments(*(v.data.ptr for v in work))
@@ -59,14 +59,14 @@ def _cusparse(operands: list[Any], axis: int, routine: str, arguments: Callable)
 
 def strided_batch(operands: list[Any]) -> tuple[str, Timing]:
     count, n = operands[0].shape
-    timing = _cusparse(operands, 1, "dgtsv2strided_batch", lambda *p: (n, *p, count, n))
+    timing = by_cusparse(operands, 1, "dgtsv2strided_batch", lambda *p: (n, *p, count, n))
     return "gtsv2StridedBatch", timing
 
 
 def interleaved_batch(operands: list[Any]) -> tuple[str, Timing]:
     """Algorithm 0 is Thomas's for three diagonals, and QR, the only one, for five."""
     (n, count), name = operands[0].shape, "gtsv" if len(operands) == 4 else "gpsv"
-    timing = _cusparse(operands, 0, f"d{name}_interleaved_batch", lambda *p: (0, n, *p, count))
+    timing = by_cusparse(operands, 0, f"d{name}_interleaved_batch", lambda *p: (0, n, *p, count))
     return f"{name}InterleavedBatch", timing
 
 

@@ -54,6 +54,11 @@ class Operands:
         a = random((n := self.side(400), n))
         return self.cut(a + a.T + 4 * n**0.5 * np.eye(n), both_ways=True)
 
+    def near_identity(self) -> Any:
+        """Its determinant does not overflow."""
+        a = random((n := self.side(400), n))
+        return self.cut(a / n + np.eye(n), both_ways=True)
+
     def sides(self) -> Any:
         return self.cut(random((self.side(400),) * 2, seed=1), both_ways=True)
 
@@ -63,6 +68,17 @@ class Operands:
     def stack(self) -> Any:
         a = random((self.count(2000), 8, 8)) / 8
         return self.cut(a + a.mT + 2 * np.eye(8))
+
+    def sequence(self) -> Any:
+        """Its products neither grow nor decay."""
+        return self.cut(np.linalg.qr(random((self.count(2000), 8, 8)))[0])
+
+    def generators(self) -> Any:
+        a = random((self.count(2000), 8, 8)) / 8
+        return self.cut(a - a.mT)
+
+    def states(self) -> Any:
+        return self.cut(random((self.count(2000), 8)))
 
     def integers(self) -> Any:
         shape = self.side(30), self.side(45)
@@ -140,6 +156,8 @@ _OF_A_MATRIX = (
     "expm",
     "inv",
     "lu",
+    "norm",
+    "pinv",
     "qr",
     "slogdet",
     "svd",
@@ -165,6 +183,8 @@ DENSE: dict[str, Case] = {
     **{
         f"{kind}.solve": _member(getattr(mg, kind), "square", "solve", "sides") for kind in _MEMBERS
     },
+    "det": _of(mg.det, "near_identity"),
+    "LU.det": _member(mg.LU, "near_identity", "det"),
     "QR.apply_q": _member(mg.QR, "square", "apply_q", "sides"),
 }
 
@@ -172,6 +192,18 @@ BATCHED: dict[str, Case] = {
     **{f"{name}, a stack": _of(getattr(mg, name), "stack") for name in _OF_A_MATRIX},
     **{f"{name}, a stack": _of(getattr(mg, name), "stack", "stack") for name in _OF_TWO},
     "expm_frechet": _of(mg.expm_frechet, "stack", "stack"),
+    "det, a stack": _of(mg.det, "stack"),
+    "lstsq, a stack": _of(mg.lstsq, "stack", "stack"),
+    "ordered_product": _of(mg.ordered_product, "sequence", cumulative=True),
+    "propagate": _of(mg.propagate, "generators"),
+    "solve_banded": _of(partial(mg.solve_banded, (3, 4)), "stack", "stack"),
+    "solve_block_tridiagonal": _of(
+        lambda d, b: mg.solve_block_tridiagonal(d / 4, d, d / 4, b), "stack", "states"
+    ),
+    "matmul_tridiagonal": _of(partial(mg.matmul_tridiagonal, 1, 4, 1, axis=0), "tall"),
+    "iterate": _of(
+        partial(mg.iterate, partial(mg.solve_tridiagonal, 1, 4, 1, axis=0), steps=3), "tall"
+    ),
     "qr, tall": _of(mg.qr, "tall"),
     "lstsq, tall": _of(mg.lstsq, "tall", "vector"),
     "solve_tridiagonal, many": _of(partial(mg.solve_tridiagonal, 1, 4, 1), "tall"),

@@ -4,8 +4,11 @@ The names in `__all__` are the whole public interface; all subpackages but `spar
 """
 
 from multigpu import sparse
-from multigpu.batched.banded import solve_pentadiagonal, solve_tridiagonal
+from multigpu.batched.banded import matmul_tridiagonal, solve_pentadiagonal, solve_tridiagonal
 from multigpu.batched.expm import expm_frechet
+from multigpu.batched.general_bands import solve_banded, solve_block_tridiagonal
+from multigpu.batched.sequences import ordered_product, propagate
+from multigpu.batched.time_loop import iterate
 from multigpu.dense.blas.matmul import matmul
 from multigpu.dense.constructors import eye, pairwise
 from multigpu.dense.factorizations.cholesky import Cholesky, cholesky
@@ -72,19 +75,25 @@ __all__ = [
     "eye",
     "integer_nullspace",
     "inv",
+    "iterate",
     "load",
     "lstsq",
     "lu",
     "matmul",
+    "matmul_tridiagonal",
     "monitor",
     "norm",
+    "ordered_product",
     "pairwise",
     "pinv",
+    "propagate",
     "qr",
     "save",
     "scaling",
     "slogdet",
     "solve",
+    "solve_banded",
+    "solve_block_tridiagonal",
     "solve_pentadiagonal",
     "solve_triangular",
     "solve_tridiagonal",

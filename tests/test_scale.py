@@ -67,6 +67,13 @@ def bands(function, reach, **options):
     return call
 
 
+def blocks(a, b):
+    m = N // 2
+    return mg.solve_block_tridiagonal(
+        a[m:, :m], a.reshape(2, m, 2, m)[[0, 1], :, [0, 1]], a[:m, m:], b.reshape(2, m)
+    )
+
+
 def krylov(method, preconditioner=None):
     def call(a, b):
         A = mg.sparse.asarray(scipy.sparse.csr_array(mg.to_numpy(a)))
@@ -94,6 +101,7 @@ def derivative(a, b):
 
 SOLUTION, INVERSE, SAME, LINEAR = (-1, 1), (-1, 0), (0, 0), (1, 0)
 WHOLE, ALONE, BANDS = ("whole",), ("whole", "grid"), ("whole", "pieces")
+UNCUT_BANDS = ("blocks",)
 ROUTINES = {
     "solve": Routine("general", mg.solve, [SOLUTION]),
     "solve pos": Routine("definite", partial(mg.solve, assume_a="pos"), [SOLUTION]),
@@ -110,7 +118,12 @@ ROUTINES = {
     "cholesky": Routine("definite", lambda a, b: mg.cholesky(a), [(0.5, 0)]),
     "qr": Routine("general", moduli(mg.qr, 0, 1), [SAME, LINEAR]),
     "tall qr": Routine("tall", moduli(mg.qr, 0, 1), [SAME, LINEAR]),
-    "lstsq": Routine("tall", lambda a, b: mg.lstsq(a, b)[::3], [SOLUTION, LINEAR], ALONE),
+    "lstsq": Routine("tall", lambda a, b: mg.lstsq(a, b)[::3], [SOLUTION, LINEAR]),
+    "pinv": Routine("tall", lambda a, b: mg.pinv(a), [INVERSE]),
+    "det": Routine("general", lambda a, b: mg.det(a[..., 1:3, :2]), [(2, 0)]),
+    "norm": Routine(
+        "tall", lambda a, b: tuple(mg.norm(a, ord=k) for k in ("fro", 1, np.inf)), [LINEAR] * 3
+    ),
     "LU.solve": Routine("general", lambda a, b: mg.LU(a).solve(b, trans="T"), [SOLUTION], ALONE),
     "LU.rcond": Routine("general", kept(mg.LU, "rcond", uses_b=False), [SAME], ALONE),
     "Cholesky.inv": Routine("definite", kept(mg.Cholesky, "inv", uses_b=False), [INVERSE], ALONE),
@@ -133,6 +146,7 @@ ROUTINES = {
     ),
     "pivoted bands": Routine("general", bands(mg.solve_tridiagonal, 1), [SOLUTION], BANDS),
     "pentadiagonal": Routine("general", bands(mg.solve_pentadiagonal, 2), [SOLUTION], BANDS),
+    "blocks": Routine("general", blocks, [SOLUTION], UNCUT_BANDS),
     "cg": Routine("definite", krylov("cg"), [SOLUTION], WHOLE, True),
     "cg ic0": Routine("definite", krylov("cg", mg.sparse.ic0), [SOLUTION], WHOLE, True),
     "gmres": Routine("indefinite", krylov("gmres"), [SOLUTION], WHOLE, True),
@@ -195,7 +209,7 @@ def test_the_answer_scales_with_the_operands(here, name, where):
                     for x, right in zip(run(*given), expected, strict=True):
                         allowed = 200 * limits.eps * abs(right).max() + floor
                         assert abs(x - right).max() <= allowed, (dtype, i, j)
-                elif routine.places == BANDS:
+                elif routine.places in (BANDS, UNCUT_BANDS):
                     assert np.isnan(run(*given)[0]).all(), (dtype, i, j)
                 else:
                     with pytest.raises(np.linalg.LinAlgError, match="overflows"):

@@ -119,6 +119,26 @@ class Banded(NamedTuple):
     or this times the share of the rows over which the solution is spread."""
 
 
+class GeneralBands(NamedTuple):
+    """Systems with `lower` and `upper` diagonals beside the main one, both fewer than n.
+
+    The operands have one dtype, and their leading axes broadcast against `batch`.
+    """
+
+    batch: tuple[int, ...]
+    parts: Sequence[Array]
+    """Either ab (..., lower + upper + 1, n) in LAPACK's storage, or the three diagonals of blocks
+    (..., count, order, order), the outer ones without the block that points outside."""
+    b: Array
+    """(..., n, k)"""
+    lower: int
+    upper: int
+    order: int
+    """That of the blocks, or 0."""
+    tolerance: float
+    """As in `Banded`."""
+
+
 class Breakdown(NamedTuple):
     """The first singular system of a batch, by its flat index, and the pivot that vanished."""
 
@@ -308,3 +328,9 @@ class Backend(Protocol):
 
     def solve_banded(self, problem: Banded, *, out: Array) -> Breakdown | None:
         """Solve a batch that is not empty. Singular and non-finite systems give NaN."""
+
+    def solve_general_bands(self, problem: GeneralBands) -> tuple[Array, Breakdown | None]:
+        """As `solve_banded`, but it returns the solutions too."""
+
+    def matmul_tridiagonal(self, problem: Banded, *, out: Array) -> None:
+        """Multiply `b` by the matrices, in a batch that is not empty."""

@@ -46,17 +46,20 @@ def solve_on_device(
     periodic: bool = False,
     tolerance: float | None = None,
 ) -> tuple[Array, Breakdown | None]:
+    if not (x := result_for(backend, diagonals, b, axis)).size:
+        return x, None
+    tolerance = tolerance or singular_tolerance(x.shape[axis], b.dtype)
+    return x, backend.solve_banded(Banded(diagonals, b, axis, periodic, tolerance), out=x)
+
+
+def result_for(backend: Backend, diagonals: Sequence[Array], b: Array, axis: int) -> Array:
     shape = list(b.shape)
     for diagonal in diagonals:
         if diagonal.shape != b.shape:
             for i, size in enumerate(diagonal.shape):
                 shape[i] = size if shape[i] == 1 and i != axis else shape[i]
     like_b = b.flags.f_contiguous and tuple(shape) == b.shape
-    x = backend.xp.empty(shape, b.dtype, "F" if like_b else "C")
-    if not x.size:
-        return x, None
-    tolerance = tolerance or singular_tolerance(shape[axis], b.dtype)
-    return x, backend.solve_banded(Banded(diagonals, b, axis, periodic, tolerance), out=x)
+    return backend.xp.empty(shape, b.dtype, "F" if like_b else "C")
 
 
 def singular(

@@ -1,8 +1,9 @@
-"""Tridiagonal and pentadiagonal systems along one axis of an array."""
+"""Tridiagonal and pentadiagonal systems, and tridiagonal products, along one axis of an array."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -10,8 +11,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from multigpu.backend.protocol import Array
+from multigpu.batched import slab_bands
 from multigpu.batched.band_block import Options, solve_block
+from multigpu.batched.band_product import FLOPS, multiply_block, multiply_in_pieces
 from multigpu.batched.lazy import common_chunks, map_batch
+from multigpu.batched.slab import current_slab
 from multigpu.batched.spike import solve_in_pieces
 from multigpu.runtime.data.operands import (
     as_operand,
@@ -23,7 +27,9 @@ from multigpu.runtime.data.operands import (
 from multigpu.runtime.monitoring.telemetry import flops_in, named
 
 Shape = tuple[int, ...]
-_NAMES = {4: ("dl", "d", "du", "b"), 6: ("ds", "dl", "d", "du", "dw", "b")}
+Names = tuple[str, ...]
+_TRIDIAGONAL, _PRODUCT = ("dl", "d", "du", "b"), ("dl", "d", "du", "x")
+_PENTADIAGONAL = "ds", "dl", "d", "du", "dw", "b"
 _solve_block = named("solve_block")(solve_block)
 
 
@@ -70,12 +76,14 @@ def solve_tridiagonal(
     array([[1., 2., 3.],
            [1., 1., 1.]])
     """
-    operands, shape, options = _prepare((dl, d, du, b), axis, bool(periodic), on_singular)
+    operands, shape, options = _prepare(_TRIDIAGONAL, (dl, d, du, b), axis, periodic, on_singular)
+    if options.axis == 0 and (slab := current_slab.get()):
+        return slab_bands.solve_tridiagonal(slab, options, operands)
     if any(map(is_dask, operands)):
         chunks = common_chunks(operands, shape, options.dtype, ())
         if len(chunks[options.axis]) > 1:
             return solve_in_pieces(operands, chunks, options)
-    return _solve_whole("solve_tridiagonal", operands, shape, options, flops=8)
+    return _whole("solve_tridiagonal", _solve_block, operands, shape, options, flops=8)
 
 
 def solve_pentadiagonal(
@@ -100,16 +108,49 @@ def solve_pentadiagonal(
     >>> mg.solve_pentadiagonal(1, -4, 6, -4, 1, [3, -1, 0, -1, 3]).round(12)
     array([1., 1., 1., 1., 1.])
     """
-    prepared = _prepare((ds, dl, d, du, dw, b), axis, False, on_singular)
-    return _solve_whole("solve_pentadiagonal", *prepared, flops=19)
+    given = ds, dl, d, du, dw, b
+    operands, shape, options = _prepare(_PENTADIAGONAL, given, axis, False, on_singular)
+    if options.axis == 0 and (slab := current_slab.get()):
+        return slab_bands.solve_transposed(slab, options, operands, shape)
+    return _whole("solve_pentadiagonal", _solve_block, operands, shape, options, flops=19)
 
 
-def _solve_whole(
-    operation: str, operands: list[Array], shape: Shape, options: Options, *, flops: int
+def matmul_tridiagonal(
+    dl: Any, d: Any, du: Any, x: Any, *, axis: int = -1, periodic: bool = False
+) -> Array:
+    """``dl[i] x[i-1] + d[i] x[i] + du[i] x[i+1]`` along `axis`: what `solve_tridiagonal` inverts.
+
+    The diagonals, `axis` and `periodic` are as there. Lazy on Dask arrays, whose chunks stay where
+    they are. NaN and infinity reach only the rows that use them.
+
+    Examples
+    --------
+    >>> import multigpu as mg
+    >>> mg.matmul_tridiagonal(1, 4, 1, [1, 2, 3])
+    array([ 6., 12., 14.])
+    """
+    operands, shape, options = _prepare(_PRODUCT, (dl, d, du, x), axis, periodic, "raise")
+    if options.axis == 0 and (slab := current_slab.get()):
+        return slab_bands.multiply(slab, options, operands)
+    if any(map(is_dask, operands)):
+        chunks = common_chunks(operands, shape, options.dtype, ())
+        if len(chunks[options.axis]) > 1:
+            return multiply_in_pieces(operands, chunks, options)
+    return _whole("matmul_tridiagonal", multiply_block, operands, shape, options, flops=FLOPS)
+
+
+def _whole(
+    operation: str,
+    function: Callable[..., Array],
+    operands: list[Array],
+    shape: Shape,
+    options: Options,
+    *,
+    flops: int,
 ) -> Array:
     return map_batch(
         operation,
-        _solve_block,
+        function,
         operands,
         options,
         shape=shape,
@@ -120,25 +161,38 @@ def _solve_whole(
 
 
 def _prepare(
-    given: tuple[Any, ...], axis: int, periodic: bool, on_singular: str
+    names: Names, given: tuple[Any, ...], axis: int, periodic: bool, on_singular: str
 ) -> tuple[list[Array], Shape, Options]:
     """The operands with as many axes as the solution, its shape, and the options."""
     check_choice("on_singular", on_singular, ("raise", "nan"))
-    pairs = zip(given, _NAMES[len(given)], strict=True)
+    pairs = zip(given, names, strict=True)
     operands = [x if is_python_scalar(x) else as_operand(x, name) for x, name in pairs]
     dtype = common_dtype(*operands)
     operands = [np.asarray(x, dtype) if is_python_scalar(x) else x for x in operands]
-    paddings, shape, axis = _align(tuple(x.shape for x in operands), operator.index(axis), periodic)
+    axis, periodic, ndim = operator.index(axis), bool(periodic), operands[-1].ndim
+    if (
+        (slab := current_slab.get())
+        and 0 < ndim == max(x.ndim for x in operands)
+        and axis in (0, -ndim)
+    ):
+        slab_bands.check_height(slab, names[-1], len(operands[-1]))
+        for k, x in enumerate(operands[:-1]):
+            if x.ndim in (1, ndim):
+                offset = 0 if periodic else k - names.index("d")
+                operands[k] = slab_bands.own_rows(slab, names[k], x, offset)
+    paddings, shape, axis = _align(names, tuple(x.shape for x in operands), axis, periodic)
     operands = [x[padding] if padding else x for x, padding in zip(operands, paddings, strict=True)]
     return operands, shape, Options(dtype, axis, periodic, on_singular == "raise")
 
 
 @lru_cache(maxsize=256)
-def _align(shapes: tuple[Shape, ...], axis: int, periodic: bool) -> tuple[list[Any], Shape, int]:
+def _align(
+    names: Names, shapes: tuple[Shape, ...], axis: int, periodic: bool
+) -> tuple[list[Any], Shape, int]:
     """The index that gives each operand its missing axes; the solution's shape; and its `axis`."""
-    names, b, ndim = _NAMES[len(shapes)], shapes[-1], max(map(len, shapes))
+    b, ndim = shapes[-1], max(map(len, shapes))
     if not b:
-        raise ValueError("b must have at least one axis, not shape ()")
+        raise ValueError(f"{names[-1]} must have at least one axis, not shape ()")
     axis = normalize_axis_index(axis, len(b)) + ndim - len(b)
     solution = [1] * (ndim - len(b)) + list(b)
     n, paddings = solution[axis], []
@@ -146,7 +200,7 @@ def _align(shapes: tuple[Shape, ...], axis: int, periodic: bool) -> tuple[list[A
         before = axis if len(shape) == 1 else ndim - len(shape)
         after = ndim - len(shape) - before
         paddings.append((*[None] * before, ..., *[None] * after) if before or after else None)
-        outside = 0 if periodic or name == "b" else abs(names.index(name) - names.index("d"))
+        outside = 0 if periodic or name == names[-1] else abs(names.index(name) - names.index("d"))
         for i, size in enumerate(shape, start=before):
             if size not in ((1, n, max(n - outside, 0)) if i == axis else (1, solution[i])):
                 if i == axis or solution[i] != 1:

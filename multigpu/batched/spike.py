@@ -49,19 +49,24 @@ class _Arrays(DevicePayload):
         return self.by_name.values()
 
 
+def in_pieces(operands: Sequence[Array], chunks: Chunks, axis: int) -> list[Array]:
+    """Return (dl, d, du, b) as Dask arrays, with a chunk for each of these or one for all."""
+    executor, aligned = executor_of(*operands), []
+    for k, x in enumerate(operands):
+        own = list(chunks[axis])
+        if 1 < x.shape[axis] < sum(own):  # It lacks the entry that points outside.
+            own[-1 if k else 0] -= 1
+        aligned.append(chunked_like(executor, x, (*chunks[:axis], tuple(own), *chunks[axis + 1 :])))
+    return aligned
+
+
 def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options) -> Array:
     """Lazily, for (dl, d, du, b) whose solution has these chunks."""
     import dask.array as da
 
     executor, axis = executor_of(*operands), options.axis
     pieces, n = chunks[axis], sum(chunks[axis])
-    aligned = []
-    for k, x in enumerate(operands):
-        own = list(pieces)
-        if 1 < x.shape[axis] < n:  # without the entry that points outside
-            own[-1 if k else 0] -= 1
-        aligned.append(chunked_like(executor, x, (*chunks[:axis], tuple(own), *chunks[axis + 1 :])))
-
+    aligned = in_pieces(operands, chunks, axis)
     token, edges = tokenize(*aligned, chunks, options), [spans(sizes) for sizes in chunks]
     graph: dict[object, Task] = {}
 
@@ -81,12 +86,12 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
             coupled = options.periodic or j > 0, options.periodic or j < len(pieces) - 1
             entries = math.prod(sizes[i] for sizes, i in zip(chunks, place, strict=True))
             work = Work(flops=entries * 12, bytes=entries * 5 * options.dtype.itemsize)
-            solved.append(add(_piece, place, options, n, coupled, *blocks, work=work))
+            solved.append(add(solve_piece, place, options, n, coupled, *blocks, work=work))
         ties = List(*(add(_tie, place, piece) for place, piece in zip(places, solved, strict=True)))
         origin = tuple(along[i].start for along, i in zip(edges, line, strict=True))
         joined = add(_join, line, options, pieces, origin, ties)
         for j, (place, piece) in enumerate(zip(places, solved, strict=True)):
-            add(_finish, place, axis, piece, add(_ends, place, joined, j))
+            add(finish_piece, place, axis, piece, add(ends_of, place, joined, j))
 
     name = f"solve_tridiagonal_finish-{token}"
     layers = HighLevelGraph.from_collections(name, graph, dependencies=aligned)
@@ -94,7 +99,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
 
 
 @named("piece")
-def _piece(
+def solve_piece(
     backend: Backend, options: Options, n: int, coupled: tuple[bool, bool], *operands: Array
 ) -> _Arrays:
     xp, axis = backend.xp, options.axis
@@ -168,9 +173,20 @@ def _join(
     origin: tuple[int, ...],
     parts: list[_Arrays],
 ) -> _Arrays:
+    stacked = (backend.xp.stack([part.by_name[k] for part in parts]) for k in ("tie", "vanished"))
+    return join_ties(backend, options, pieces, origin, *stacked)
+
+
+def join_ties(
+    backend: Backend,
+    options: Options,
+    pieces: tuple[int, ...],
+    origin: tuple[int, ...],
+    ties: Array,
+    vanished: Array,
+) -> _Arrays:
     """The first and the last unknown of each piece in turn, along axis 0."""
     xp, n, rows = backend.xp, sum(pieces), spans(pieces)
-    ties, vanished = (xp.stack([part.by_name[k] for part in parts]) for k in ("tie", "vanished"))
     batch = ties.shape[3:]
     system = xp.zeros((6, 2 * len(pieces), *batch), options.dtype)
     system[1:, 0::2] = xp.moveaxis(ties[:, 0], 0, 1)
@@ -202,13 +218,13 @@ def _join(
 
 
 @named("ends")
-def _ends(backend: Backend, joined: _Arrays, j: int) -> _Arrays:
+def ends_of(backend: Backend, joined: _Arrays, j: int) -> _Arrays:
     x = joined.by_name["x"]
     return _Arrays({"ends": backend.xp.stack([x[(2 * j + k) % len(x)] for k in range(-1, 3)])})
 
 
 @named("finish")
-def _finish(backend: Backend, axis: int, piece: _Arrays, around: _Arrays) -> Array:
+def finish_piece(backend: Backend, axis: int, piece: _Arrays, around: _Arrays) -> Array:
     xp, arrays, ends = backend.xp, piece.by_name, around.by_name["ends"]
     # In the solution's own axes, so that it keeps g's order in memory.
     g, v, w, before, after = (

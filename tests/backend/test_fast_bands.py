@@ -26,7 +26,8 @@ def put(no_cluster, monkeypatch):
 @pytest.mark.parametrize("diagonals", [3, 5])
 @pytest.mark.parametrize(("n", "axis"), [(17, 1), (100, 1), (1000, 1), (2048, 0), (2051, 0)])
 def test_dominant_systems_need_no_second_solve(put, monkeypatch, dtype, diagonals, n, axis):
-    monkeypatch.delattr("multigpu.backend.cuda.banded._solve_pivoting")
+    for careful in ("_solve_pivoting", "_solve_by_rotations"):
+        monkeypatch.delattr(f"multigpu.backend.cuda.banded.{careful}")
     operands = systems((70, n) if axis else (n, 70), dtype, diagonals=diagonals)
     x = solver(operands)(*map(put, operands), axis=axis)
     assert backward_error(*operands, x, axis=axis) < 16 * eps(dtype)
@@ -45,3 +46,16 @@ def test_sweeps_notice_a_null_space(put):
     free_ends = np.r_[1, np.full(2049, 2), 1]
     with pytest.raises(mg.SingularMatrixError):
         mg.solve_tridiagonal(-0.3, 0.3 * free_ends, -0.3, put(random((2051, 20))), axis=0)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1024,), 0), ((3, 4099), 1), ((1500, 5), 0)])
+@pytest.mark.parametrize(("diagonals", "options"), [(3, {}), (3, {"periodic": True}), (5, {})])
+def test_long_systems_that_need_pivoting_are_rotated(
+    put, monkeypatch, dtype, diagonals, options, shape, axis
+):
+    monkeypatch.delattr("multigpu.backend.cuda.banded._solve_pivoting")
+    operands = systems(shape, dtype, dominant=False, diagonals=diagonals)
+    if len(shape) == 1 and diagonals == 3 and not options:  # Any odd part of this is singular.
+        operands[:3] = (np.full(shape, value, dtype) for value in (1, 0, 1))
+    x = solver(operands)(*map(put, operands), axis=axis, **options)
+    assert backward_error(*operands, x, axis=axis, **options) < 16 * eps(dtype)

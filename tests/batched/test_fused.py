@@ -104,7 +104,9 @@ def test_products_and_norms(trusted, dtype, m, n):
     assert is_near(mg.matmul(placed, adjoint(placed)), wide(a) @ adjoint(a), dtype)
     for order in ("fro", 1, np.inf):
         expected = np.linalg.norm(wide(a), order, axis=(1, 2))
-        np.testing.assert_allclose(mg.to_numpy(mg.norm(placed, ord=order)), expected, 16 * eps(dtype))
+        np.testing.assert_allclose(
+            mg.to_numpy(mg.norm(placed, ord=order)), expected, 16 * eps(dtype)
+        )
 
 
 @pytest.mark.parametrize("n", ORDERS[:-1])
@@ -125,7 +127,9 @@ def test_svd_of_hard_spectra(here, dtype, shape):
     assert is_orthonormal(u) and is_orthonormal(adjoint(vh))
     assert is_near(u * s[:, None] @ wide(vh), a, dtype, scale=1)
     for values in (s, mg.to_numpy(mg.svdvals(here.put(a)))):
-        np.testing.assert_allclose(values, np.linalg.svdvals(wide(a)), 0, (8 + max(shape)) * eps(dtype))
+        np.testing.assert_allclose(
+            values, np.linalg.svdvals(wide(a)), 0, (8 + max(shape)) * eps(dtype)
+        )
 
 
 @pytest.mark.parametrize("n", [3, 8, 32])
@@ -136,7 +140,9 @@ def test_graded_matrices_keep_their_small_values(trusted, dtype, n):
     g, grades = regular(n, dtype)[:3], 2.0 ** np.linspace(0, np.log2(eps(dtype)), n).round()
     log = np.linalg.slogdet(wide(g))[1] + np.log(grades).sum()
     rows = (grades[:, None] * g).astype(dtype)
-    w, s = mg.to_numpy(mg.eigvalsh(trusted.put(rows @ adjoint(rows))), mg.svdvals(trusted.put(rows)))
+    w, s = mg.to_numpy(
+        mg.eigvalsh(trusted.put(rows @ adjoint(rows))), mg.svdvals(trusted.put(rows))
+    )
     np.testing.assert_allclose(np.log(wide(w)).sum(axis=1), 2 * log, 0, 100 * n * eps(dtype))
     np.testing.assert_allclose(np.log(wide(s)).sum(axis=1), log, 0, 100 * n * eps(dtype))
 
@@ -145,7 +151,12 @@ def test_graded_matrices_keep_their_small_values(trusted, dtype, n):
 def test_least_squares_at_mixed_ranks(here, dtype, shape):
     k = min(shape)
     ranks = [k, k // 2, 0, k]
-    a = np.stack([with_singular_values(shape, np.linspace(2, 1, k) * (np.arange(k) < r), dtype) for r in ranks])
+    a = np.stack(
+        [
+            with_singular_values(shape, np.linspace(2, 1, k) * (np.arange(k) < r), dtype)
+            for r in ranks
+        ]
+    )
     b, rtol = random((len(a), shape[0], 3), dtype), 1e-4
     inverse = np.linalg.pinv(wide(a), rtol=rtol)
     x, residuals, rank, s = mg.to_numpy(*mg.lstsq(here.put(a), b, rcond=rtol))
@@ -184,7 +195,12 @@ def test_more_right_hand_sides_than_a_team_takes(trusted):
 @pytest.mark.parametrize("n", [4, 33])
 def test_nan_anywhere_is_found(here, n):
     functions = mg.lu, mg.inv, mg.det, mg.cholesky, mg.eigh, mg.svd, mg.pinv, mg.norm
-    for i, j, value in ((0, 0, np.inf), (n - 1, 0, np.nan), (n - 1, n - 1, -np.inf), (2, 1, np.inf)):
+    for i, j, value in (
+        (0, 0, np.inf),
+        (n - 1, 0, np.nan),
+        (n - 1, n - 1, -np.inf),
+        (2, 1, np.inf),
+    ):
         a = np.tile(np.eye(n), (2, 2, 1, 1))
         a[1, 0, i, j] = value
         for function in functions:

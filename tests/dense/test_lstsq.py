@@ -67,7 +67,7 @@ def test_extreme_scales(here):
     ("a", "b", "options", "message"),
     [
         (np.ones((3, 2)), np.ones(2), {}, r"\(3, 2\) and \(2,\)"),
-        (np.ones((2, 3, 2)), np.ones(3), {}, "one matrix"),
+        (np.ones((2, 3, 2)), np.ones((4, 3, 1)), {}, "must broadcast"),
         (np.ones((3, 2)), np.ones(3), {"rcond": "auto"}, "rcond"),
         (np.ones((3, 2)), [1, np.nan, 1], {}, "b holds nan at row 1"),
         ([[1, 1, np.inf]], [1], {}, "transpose of a holds inf at row 2, column 0"),

@@ -21,6 +21,7 @@ from multigpu.backend.cpu import (
     blas,
     cgroup,
     expm,
+    general_bands,
     lapack,
     matrices,
     reductions,
@@ -86,6 +87,8 @@ class CpuBackend:
     bidiagonalize_stack = staticmethod(reductions.bidiagonalize)
     expm = staticmethod(expm.expm)
     solve_banded = staticmethod(banded.solve_banded)
+    solve_general_bands = staticmethod(general_bands.solve_general_bands)
+    matmul_tridiagonal = staticmethod(banded.matmul_tridiagonal)
 
     def potrf(self, a: Array) -> Callable[[], int | None]:
         failed = lapack.potrf(a)

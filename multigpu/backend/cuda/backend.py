@@ -27,6 +27,7 @@ from multigpu.backend.cuda import (
     svd,
 )
 from multigpu.backend.cuda.claim import Claim, is_broken
+from multigpu.backend.cuda.fused.bands import solve_general_bands
 from multigpu.backend.cuda.fused.routines import CudaFused, product
 from multigpu.backend.cuda.handles import is_tf32_sound
 from multigpu.backend.cuda.host import HOST
@@ -70,6 +71,8 @@ class CudaBackend:
     is_broken = staticmethod(is_broken)
     matmul_stack = staticmethod(product)
     solve_banded = staticmethod(banded.solve_banded)
+    solve_general_bands = staticmethod(solve_general_bands)
+    matmul_tridiagonal = staticmethod(banded.matmul_tridiagonal)
 
     def __init__(self, device: int) -> None:
         self.device = device

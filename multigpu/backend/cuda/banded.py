@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import cupy
 import numpy as np
@@ -15,8 +16,13 @@ from multigpu.backend.protocol import Array, Banded, Breakdown
 
 SHARED_FROM = 8192
 """With fewer systems, factoring their one matrix in a single warp takes longer than it saves."""
+ROTATED_FROM, _MOST_ROTATED = 1024, 4096
+"""A thread for each system is slower than rotations if the systems are this long and this few."""
+
+Result = TypeVar("Result")
 
 _SCRATCH_BYTES = 2**29
+_PREFETCHED_BYTES = 2**24
 _UNSUITABLE = 2
 
 
@@ -24,7 +30,7 @@ def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
     operands, axis = (*problem.diagonals, problem.b, out), problem.axis
     systems = systems_of(operands, axis, problem.periodic)
     if systems.axes > MAX_AXES:
-        return _solve_compacted(problem, out)
+        return _compacted(solve_banded, problem, out)
 
     # Well above the tolerance, so that the careful path alone decides what is singular.
     floor, flags, verdict = 16 * problem.tolerance, Flags(systems.count), None
@@ -38,25 +44,47 @@ def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
     if verdict is None:
         _solve_fast(systems, operands, flags.address, floor)
         verdict = flags.verdict()
-    return (
-        _solve_pivoting(systems, operands, flags.raised(), problem.tolerance) if verdict else None
-    )
+    if not verdict:
+        return None
+    chosen = flags.raised()
+    if systems.n >= ROTATED_FROM and len(chosen) <= _MOST_ROTATED:
+        chosen = _solve_by_rotations(systems, operands, chosen, problem.tolerance)
+    return _solve_pivoting(systems, operands, chosen, problem.tolerance) if len(chosen) else None
 
 
-def _solve_compacted(problem: Banded, out: Array) -> Breakdown | None:
+def matmul_tridiagonal(problem: Banded, *, out: Array) -> None:
+    operands, program = (*problem.diagonals, problem.b, out), programs.banded_product(out.dtype)
+    systems = systems_of(operands, problem.axis, problem.periodic)
+    if systems.axes > MAX_AXES:
+        return _compacted(matmul_tridiagonal, problem, out)
+    rows, threads = program.macro("ROWS"), program.macro("THREADS")
+    lanes = 1 if systems.interleaved else min(32, 1 << (systems.n // 4).bit_length())
+    per_system = lanes * -(-systems.n // (lanes * rows))
+    arguments = systems.argument(operands), lanes * (not systems.interleaved), per_system
+    kernel(program, "multiply")((-(-systems.count * per_system // threads),), (threads,), arguments)
+    return None
+
+
+def _compacted(function: Callable[..., Result], problem: Banded, out: Array) -> Result:
     """For a batch of more axes than the kernels index: copy it, with its systems contiguous."""
     x = cupy.moveaxis(out, problem.axis, -1).copy()
     views = (cupy.moveaxis(v, problem.axis, -1) for v in (*problem.diagonals, problem.b))
     *diagonals, b = (cupy.broadcast_to(v, (*x.shape[:-1], v.shape[-1])).copy() for v in views)
-    breakdown = solve_banded(problem._replace(diagonals=diagonals, b=b, axis=x.ndim - 1), out=x)
+    result = function(problem._replace(diagonals=diagonals, b=b, axis=x.ndim - 1), out=x)
     out[...] = cupy.moveaxis(x, -1, problem.axis)
-    return breakdown
+    return result
 
 
 def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: float) -> None:
-    if launch := tilings.in_sweeps(systems, floor) or tilings.one_pass(systems, floor):
-        arguments = systems.argument(operands), by_value([flags], launch.tiling)
-        kernel(launch.program, "solve")(launch.grid, launch.block, arguments)
+    swept = tilings.in_sweeps(systems, floor)
+    if launch := swept or tilings.one_pass(systems, floor):
+        structs = systems.argument(operands), by_value([flags], launch.tiling)
+        ahead = (
+            ()
+            if swept
+            else (_PREFETCHED_BYTES // (systems.n * operands[0].itemsize * len(operands)),)
+        )
+        kernel(launch.program, "solve")(launch.grid, launch.block, (*structs, *ahead))
         return
 
     launch, side = tilings.in_levels(systems, floor), programs.block_side(systems.reach)
@@ -74,6 +102,34 @@ def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: 
     shorter, floor = list(interfaces), min(floor * launch.program.macro("ROWS"), 2**-6)
     _solve_fast(systems_of(shorter, axis, systems.periodic), shorter, flags, floor)
     kernel(launch.program, "expand")(launch.grid, launch.block, levels)
+
+
+def _solve_by_rotations(
+    systems: Systems, operands: Sequence[Array], chosen: Array, tolerance: float
+) -> Array:
+    """Returns the systems that may be singular, which only pivoting decides."""
+    program, dtype = programs.banded_rotations(systems.dtype, systems.reach), systems.dtype
+    side, run, threads = 2 * systems.reach, program.macro("RUN"), program.macro("THREADS")
+    # A rotation shrinks the last pivot by the root of the length, beside an elimination.
+    floor = 4 * max(16 * float(np.finfo(dtype).eps), tolerance / systems.n**0.5)
+    count, struct = len(chosen), systems.argument(operands)
+    flags = cupy.zeros((count, 2), np.uint8)
+
+    def solve(length: int, ties: int, unknowns: int) -> None:
+        parts, pointers = -(-length // run), [chosen.data.ptr, ties, unknowns, flags.data.ptr]
+        level = by_value(pointers, indices(count, length) + np.float64(floor).tobytes())
+        launch, starts = ((-(-count * parts // threads),), (threads,)), 0
+        if parts > 1:
+            merged = cupy.empty((2 * side + 2, count * parts * side), dtype)
+            starts = merged[-1].data.ptr
+            kernel(program, "condense")(*launch, (struct, level, merged))
+            solve(parts, merged.data.ptr, starts)
+        kernel(program, "expand")(*launch, (struct, level, starts))
+
+    solve(systems.n, 0, 0)
+    doubtful, undefined = flags.get().T
+    left = np.flatnonzero(doubtful > undefined)
+    return chosen[cupy.asarray(left)] if left.size else chosen[:0]
 
 
 def _solve_pivoting(

@@ -195,6 +195,16 @@ def banded_pivoting(dtype: DType, reach: int, periodic: bool) -> Program:
     return _program("banded_pivoting.cu", dtype, REACH=reach, PERIODIC=int(periodic))
 
 
+@cache
+def banded_rotations(dtype: DType, reach: int) -> Program:
+    return _program("banded_rotations.cu", dtype, REACH=reach, RUN=8, THREADS=128)
+
+
+@cache
+def banded_product(dtype: DType) -> Program:
+    return _program("banded_product.cu", dtype, REACH=1, ROWS=8, THREADS=256)
+
+
 def every_program(*, tensor: bool) -> Iterator[Program]:
     """Only the ways of cutting a block into systems are sampled: they take turns."""
     turns = cycle(range(11))
@@ -219,3 +229,4 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
                 yield tridiagonal_shared(dtype, threads, access)
         for reach, periodic in product((1, 2), (False, True)):
             yield banded_pivoting(dtype, reach, periodic)
+        yield from (banded_product(dtype), banded_rotations(dtype, 1 + (dtype.itemsize == 4)))

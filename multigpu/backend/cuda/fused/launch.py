@@ -16,14 +16,17 @@ from multigpu.backend.protocol import Array, DType
 
 Shape = tuple[int, ...]
 
-NO_OPERAND = by_value([0], indices(*[0] * 6))
+NO_OPERAND = by_value([0], indices(*[0] * 7))
 
 
 @lru_cache(maxsize=1024)
-def _layout(batch: Shape, shape: Shape, strides: Shape, itemsize: int, start: int) -> bytes | None:
+def _layout(
+    batch: Shape, core: int, shape: Shape, strides: Shape, itemsize: int, start: int
+) -> bytes | None:
     """Return an `Operand` after its pointer, or None if its batch needs more than two axes."""
     steps = [stride // itemsize * (size > 1) for size, stride in zip(shape, strides, strict=True)]
-    *leading, row, column = [0] * (len(batch) + 2 - len(shape)) + steps
+    leading = [0] * (len(batch) + core - len(shape)) + steps[:-core]
+    block, row, column = [0, *steps[-core:]][-3:]
     axes: list[tuple[int, int]] = []
     for size, step in zip(reversed(batch), reversed(leading), strict=True):
         if axes and step == math.prod(axes[-1]):
@@ -37,7 +40,7 @@ def _layout(batch: Shape, shape: Shape, strides: Shape, itemsize: int, start: in
     packet = math.gcd(n * itemsize, 16)
     is_aligned = math.gcd(packet, start, inner * itemsize, outer * itemsize) == packet
     packed = is_aligned and (row, column) == (n * (m > 1), n > 1)
-    return indices(outer, inner, extent * (len(axes) > 1), row, column, packed)
+    return indices(outer, inner, extent * (len(axes) > 1), block, row, column, packed)
 
 
 class Launches:
@@ -48,12 +51,12 @@ class Launches:
         self._flags, self._copies = Flags(self.count), list[Array]()
         self._struct = by_value([self._flags.address], indices(self.count))
 
-    def operand(self, x: Array) -> Array:
-        """Return the argument for a stack that broadcasts against the batch."""
-        layout = _layout(self.batch, x.shape, x.strides, x.itemsize, x.data.ptr % 16)
+    def operand(self, x: Array, core: int = 2) -> Array:
+        """Return the argument for a stack whose axes before the last `core` broadcast."""
+        layout = _layout(self.batch, core, x.shape, x.strides, x.itemsize, x.data.ptr % 16)
         if layout is None:
-            self._copies.append(cupy.broadcast_to(x, (*self.batch, *x.shape[-2:])).copy())
-            return self.operand(self._copies[-1])
+            self._copies.append(cupy.broadcast_to(x, (*self.batch, *x.shape[-core:])).copy())
+            return self.operand(self._copies[-1], core)
         return by_value([x.data.ptr], layout)
 
     def empty(self, *shape: int, dtype: DType | type | None = None) -> Array:

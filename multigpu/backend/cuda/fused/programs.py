@@ -102,6 +102,18 @@ def norm(dtype: DType) -> Program:
     return Program("stacks/norm.cu", dtype)
 
 
+@cache
+def narrow_bands(m: int, sides: int, dtype: DType, *, blocks: bool) -> Program:
+    shape = ("M", m), ("SIDES", sides), ("BLOCKS", int(blocks))
+    return Program(
+        "stacks/narrow_bands.cu", dtype, (*shape, ("LANES", power_of_two_from(2 * m)), ("WARPS", 2))
+    )
+
+
+def wide_bands(dtype: DType) -> Program:
+    return Program("stacks/wide_bands.cu", dtype)
+
+
 def some_programs() -> Iterator[Program]:
     """There is a program for each shape, so the shapes take turns, and the largest are all here."""
     sides, kinds, jobs = cycle((1, 2, 3, 4, 7, 9, 12)), cycle(Kind), cycle(SvdJob)
@@ -111,6 +123,7 @@ def some_programs() -> Iterator[Program]:
         yield lu(next(sides), next(sides), dtype, factors=True)
         yield lu(n := next(sides), n, dtype, factors=False)
         yield matmul(next(sides), next(sides), next(sides), dtype)
+        yield from (wide_bands(dtype), narrow_bands(3, 2, dtype, blocks=dtype.kind == "f"))
         yield eigh(next(sides), dtype, vectors=dtype.itemsize == 8)
         yield svd(next(sides), next(sides), dtype, next(jobs))
     widest = DTYPES[-1]

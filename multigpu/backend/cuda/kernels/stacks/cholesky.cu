@@ -2,7 +2,8 @@
 #include "stacks/factoring.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    cholesky(const __grid_constant__ Batch batch, const __grid_constant__ Operand a, Index upper, Scalar* out) {
+    cholesky(const __grid_constant__ Batch batch, const __grid_constant__ Operand a, Index upper,
+             Scalar* out) {
   __shared__ Tile<N, N> all_tiles[WARPS][TEAMS];
   const Team team(batch);
   if (team.is_idle()) return;

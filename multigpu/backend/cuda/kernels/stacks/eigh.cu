@@ -18,7 +18,8 @@ __device__ inline void rotate_columns(Row& row, const Rotation* rotations) {
   UNROLLED(j, EVEN) row[j] = next[j];
 }
 
-__device__ inline void sweep(const Team& team, Row& a, Real& diagonal, Row& v, Rotation* rotations) {
+__device__ inline void sweep(const Team& team, Row& a, Real& diagonal, Row& v,
+                             Rotation* rotations) {
   const bool plays = team.member < EVEN;
 #pragma unroll 1
   for (int round = 0; round < ROUNDS; ++round) {
@@ -36,7 +37,8 @@ __device__ inline void sweep(const Team& team, Row& a, Real& diagonal, Row& v, R
     const Real other = team.from(diagonal, partner);
     const Real first = is_first ? diagonal : other, second = is_first ? other : diagonal;
     Real shift;
-    const Rotation rotation = Rotation::of(off, first, second, is_negligible(off, first, second, EPSILON), shift);
+    const Rotation rotation =
+        Rotation::of(off, first, second, is_negligible(off, first, second, EPSILON), shift);
     diagonal += is_first ? -shift : shift;
 
     __syncwarp();
@@ -50,7 +52,8 @@ __device__ inline void sweep(const Team& team, Row& a, Real& diagonal, Row& v, R
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    eigh(const __grid_constant__ Batch batch, const __grid_constant__ Operand given, Real* values, Scalar* vectors) {
+    eigh(const __grid_constant__ Batch batch, const __grid_constant__ Operand given, Real* values,
+         Scalar* vectors) {
   __shared__ Tile<N, N> all_tiles[WARPS][TEAMS];
   __shared__ Rotation rotations[WARPS][TEAMS][PAIRS];
   const Team team(batch);

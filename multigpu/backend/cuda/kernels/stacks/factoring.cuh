@@ -55,9 +55,9 @@ struct Elimination : Rows<ROWS, COLUMNS> {
         if (place[r] >= k) at[r][k] = mine[r] ? kept : multiplier[r];
       }
       UNROLLED_FROM(j, k + 1, COLUMNS) {
-          const Scalar u = of_pivot_row(j);
-          UNROLLED(r, SLOTS) at[r][j] = multiply_add(-multiplier[r], u, at[r][j]);
-        }
+        const Scalar u = of_pivot_row(j);
+        UNROLLED(r, SLOTS) at[r][j] = multiply_add(-multiplier[r], u, at[r][j]);
+      }
     }
   }
 
@@ -90,10 +90,10 @@ __device__ bool factor_definite(const Team& team, Rows<ORDER, ORDER>& a) {
       if (r >= k / LANES) a.at[r][k] = a.at[r][k] * inverse;
     if (on_diagonal) a.at[k / LANES][k] = Scalar(INVERTED ? inverse : root);
     UNROLLED_FROM(j, k + 1, ORDER) {
-        const Scalar l = conjugated(team.from(a.at[j / LANES][k], j % LANES));
-        UNROLLED(r, SLOTS)
-          if (r >= j / LANES) a.at[r][j] = multiply_add(-a.at[r][k], l, a.at[r][j]);
-      }
+      const Scalar l = conjugated(team.from(a.at[j / LANES][k], j % LANES));
+      UNROLLED(r, SLOTS)
+        if (r >= j / LANES) a.at[r][j] = multiply_add(-a.at[r][k], l, a.at[r][j]);
+    }
   }
   return sound;
 }
@@ -105,10 +105,11 @@ __device__ void substitute(Scalar (&x)[COUNT][ORDER], Entry entry) {
   UNROLLED(step, ORDER) {
     const int i = LOWER ? step : ORDER - 1 - step;
     UNROLLED(earlier, step) {
-        const int j = LOWER ? earlier : ORDER - 1 - earlier;
-        const Scalar a = -entry(i, j);
-        UNROLLED(c, COUNT) x[c][i] = multiply_add(a, x[c][j], x[c][i]);
-      }
-    if (!UNIT) UNROLLED(c, COUNT) x[c][i] = x[c][i] * entry(i, i);
+      const int j = LOWER ? earlier : ORDER - 1 - earlier;
+      const Scalar a = -entry(i, j);
+      UNROLLED(c, COUNT) x[c][i] = multiply_add(a, x[c][j], x[c][i]);
+    }
+    if (!UNIT)
+      UNROLLED(c, COUNT) x[c][i] = x[c][i] * entry(i, i);
   }
 }

@@ -40,7 +40,9 @@ struct alignas(2 * sizeof(Scalar) > 16 ? 16 : 2 * sizeof(Scalar)) Rotation {
     return {tangent * c, c};
   }
 
-  __device__ Scalar first(Scalar p, Scalar q) const { return multiply_add(-conjugated(s), q, p * c); }
+  __device__ Scalar first(Scalar p, Scalar q) const {
+    return multiply_add(-conjugated(s), q, p * c);
+  }
   __device__ Scalar second(Scalar p, Scalar q) const { return multiply_add(s, p, q * c); }
 };
 

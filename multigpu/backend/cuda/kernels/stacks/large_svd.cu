@@ -19,7 +19,8 @@ struct Column {
   }
 };
 
-__device__ inline void rotate(const Rotation& rotation, const Column& p, const Column& q, Scalar* to_p, Scalar* to_q, int length) {
+__device__ inline void rotate(const Rotation& rotation, const Column& p, const Column& q,
+                              Scalar* to_p, Scalar* to_q, int length) {
   UNROLLED(r, DEPTH)
     if (const int i = Column::row(r); i < length) {
       to_p[i] = rotation.first(p.at[r], q.at[r]);
@@ -29,7 +30,8 @@ __device__ inline void rotate(const Rotation& rotation, const Column& p, const C
 
 // Each column of `work` is one of A and then, given `vh`, one of V. `ut` gets the transpose of U.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    svd(const Batch batch, const Operand a, Index rows, Index columns, Scalar* work, Real* s, Scalar* ut, Scalar* vh) {
+    svd(const Batch batch, const Operand a, Index rows, Index columns, Scalar* work, Real* s,
+        Scalar* ut, Scalar* vh) {
   __shared__ Real values[32 * DEPTH], vanishing[32 * DEPTH];
   const Team team(batch);
   const int m = rows, n = columns, even = n + n % 2, pitch = m + (vh ? n : 0);
@@ -37,7 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   work += Index(blockIdx.x) * n * pitch;
 
   Real size = 0;
-  for (int e = threadIdx.x; e < m * n; e += THREADS) size += magnitude(given[e / n * a.row + e % n * a.column]);
+  for (int e = threadIdx.x; e < m * n; e += THREADS)
+    size += magnitude(given[e / n * a.row + e % n * a.column]);
   size = across_block(size, Sum());
   const Real scale = scale_for_squares(size);
   for (int j = team.warp; j < n; j += THREADS / 32) {
@@ -60,7 +63,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         UNROLLED(r, DEPTH) off = multiply_add(conjugated(p.at[r]), q.at[r], off);
         off = team.sum(off);
         const Real first = p.squared_length(), second = q.squared_length();
-        if (first < vanishing[j] || second < vanishing[k] || is_negligible(off, first, second, tolerance)) continue;
+        if (first < vanishing[j] || second < vanishing[k] ||
+            is_negligible(off, first, second, tolerance))
+          continue;
         Real shift;
         const Rotation rotation = Rotation::of(off, first, second, false, shift);
         again |= !is_slight(rotation, off, first, second);

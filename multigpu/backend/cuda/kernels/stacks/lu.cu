@@ -3,7 +3,8 @@
 
 #if FACTORS
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    lu(const __grid_constant__ Batch batch, const __grid_constant__ Operand a, Index* p, Scalar* l, Scalar* u) {
+    lu(const __grid_constant__ Batch batch, const __grid_constant__ Operand a, Index* p, Scalar* l,
+       Scalar* u) {
   constexpr int K = M < N ? M : N;
   __shared__ Tile<M, N> all_tiles[WARPS][TEAMS];
   const Team team(batch);
@@ -18,16 +19,19 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   UNROLLED(r, rows.SLOTS) {
     UNROLLED(j, N)
       if (j >= K) rows.sound &= is_finite(rows.at[r][j]);
-    if (team.owns() && rows.exists(team, r)) p[team.matrix * M + rows.index(team, r)] = rows.place[r];
+    if (team.owns() && rows.exists(team, r))
+      p[team.matrix * M + rows.index(team, r)] = rows.place[r];
   }
   team.doubt_unless(rows.sound);
   rows.write(team, tiles[team.number], [&](int r) { return rows.place[r]; });
-  store<M, K>(team, l, [&](int t, int i, int j) { return i > j ? tiles[t](i, j) : Scalar(i == j); });
+  store<M, K>(team, l,
+              [&](int t, int i, int j) { return i > j ? tiles[t](i, j) : Scalar(i == j); });
   store<K, N>(team, u, [&](int t, int i, int j) { return i > j ? Scalar(0) : tiles[t](i, j); });
 }
 #else
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    determinant(const __grid_constant__ Batch batch, const __grid_constant__ Operand a, Scalar* values, Real* logs) {
+    determinant(const __grid_constant__ Batch batch, const __grid_constant__ Operand a,
+                Scalar* values, Real* logs) {
   __shared__ Tile<N, N> tiles[WARPS][TEAMS];
   const Team team(batch);
   if (team.is_idle()) return;

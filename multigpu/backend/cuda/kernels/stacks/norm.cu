@@ -12,9 +12,11 @@ __device__ Real across_lanes(Real x, int lanes, Combine combine) {
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    norms(const Batch batch, const Operand a, Index m, Index n, Index lanes, Index frobenius, Real* out) {
+    norms(const Batch batch, const Operand a, Index m, Index n, Index lanes, Index frobenius,
+          Real* out) {
   const int width = lanes, member = threadIdx.x % width;
-  const Index matrix = min(Index(blockIdx.x) * (blockDim.x / width) + threadIdx.x / width, batch.count - 1);
+  const Index matrix =
+      min(Index(blockIdx.x) * (blockDim.x / width) + threadIdx.x / width, batch.count - 1);
   const Scalar* given = a.base + a.offset(matrix);
   Real result = 0, size = 0;
   for (Index j = member; j < n; j += width) {
@@ -28,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(256)
     result = frobenius ? result + sum : max(result, sum);
   }
   size = across_lanes(size, width, Sum());
-  result = frobenius ? sqrt(across_lanes(result, width, Sum())) : across_lanes(result, width, Maximum());
+  result =
+      frobenius ? sqrt(across_lanes(result, width, Sum())) : across_lanes(result, width, Maximum());
   if (member) return;
   out[matrix] = result;
   // Squares that underflow are negligible beside those of a moderate norm.

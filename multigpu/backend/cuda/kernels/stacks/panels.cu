@@ -20,7 +20,8 @@ typedef Scalar Square[WIDTH][WIDTH + PER_PACKET];
 // This fills the workspace, and notes each matrix's 1-norm. Without b, its `k` columns are the
 // identity's.
 extern "C" __global__ void __launch_bounds__(256)
-    gather(const Batch batch, const Work work, const Operand a, Index read, Index conjugate, const Operand b, Index k, Real* norms) {
+    gather(const Batch batch, const Work work, const Operand a, Index read, Index conjugate,
+           const Operand b, Index k, Real* norms) {
   const Scalar *matrix = a.base + a.offset(blockIdx.x), *sides = b.base + b.offset(blockIdx.x);
   Real norm = 0;
   bool sound = true;
@@ -32,7 +33,9 @@ extern "C" __global__ void __launch_bounds__(256)
       if ((read == UPPER && i > j) || (read == UNIT_UPPER && i >= j)) return Scalar(i == j);
       const bool mirrored = read >= SYMMETRIC && i < j;
       const Scalar x = matrix[mirrored ? j * a.row + i * a.column : i * a.row + j * a.column];
-      return conjugate || (mirrored && read == HERMITIAN) ? conjugated(x) : read == HERMITIAN && i == j ? as_diagonal(x) : x;
+      return conjugate || (mirrored && read == HERMITIAN) ? conjugated(x)
+             : read == HERMITIAN && i == j                ? as_diagonal(x)
+                                                          : x;
     };
     Real sum = 0;
     for (int top = 0; top < work.m; top += 8) {
@@ -50,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(256)
 
 // This solves with a triangle for the panel's rows of one column. Rows that are missing are zero.
 template <bool LOWER, bool UNIT>
-__device__ void finish_column(const Work& work, int start, int rows, int column, Scalar (&x)[1][WIDTH], const Square& triangle, bool solves = true) {
+__device__ void finish_column(const Work& work, int start, int rows, int column,
+                              Scalar (&x)[1][WIDTH], const Square& triangle, bool solves = true) {
   if (solves) substitute<LOWER, UNIT>(x, [&](int i, int j) { return triangle[i][j]; });
   UNROLLED(i, WIDTH)
     if (i < rows) work(start + i, column) = x[0][i];
@@ -61,7 +65,8 @@ __device__ void finish_column(const Work& work, int start, int rows, int column,
 // columns from `swapped_from` on, and solves for the panel's rows of U, with a thread for each
 // column. `origins` and `products` carry the permutation and the determinant to the next panel.
 extern "C" __global__ void __launch_bounds__(256, 2)
-    lu_panel(const Batch batch, const Work work, Index from, Index swapped_from, int* origins, Determinant* products) {
+    lu_panel(const Batch batch, const Work work, Index from, Index swapped_from, int* origins,
+             Determinant* products) {
   __shared__ alignas(16) Scalar candidates[2][8][WIDTH];
   __shared__ alignas(16) Square triangle;
   __shared__ unsigned long long keys[2][8];
@@ -75,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   Scalar row[WIDTH];
   UNROLLED(p, WIDTH / PER_PACKET) {
     Entries entries = {};
-    if (exists && p * PER_PACKET < steps) entries = *reinterpret_cast<Entries*>(&work(start + me, start + p * PER_PACKET));
+    if (exists && p * PER_PACKET < steps)
+      entries = *reinterpret_cast<Entries*>(&work(start + me, start + p * PER_PACKET));
     UNROLLED(j, PER_PACKET) row[p * PER_PACKET + j] = entries.at[j];
   }
   int* order = origins + blockIdx.x * work.m + start;
@@ -92,8 +98,9 @@ extern "C" __global__ void __launch_bounds__(256, 2)
       unsigned long long best = (unsigned long long)high << 32 | low;
       if (key == best && (place >= k || !best)) {
         keys[k % 2][team.warp] = best;
-        if (place >= k) UNROLLED(j, WIDTH)
-          if (j >= k / PER_PACKET * PER_PACKET) candidates[k % 2][team.warp][j] = row[j];
+        if (place >= k)
+          UNROLLED(j, WIDTH)
+            if (j >= k / PER_PACKET * PER_PACKET) candidates[k % 2][team.warp][j] = row[j];
       }
       __syncthreads();
       int holder = 0;
@@ -123,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         *reinterpret_cast<Entries*>(&work(start + place, start + p * PER_PACKET)) = entries;
       else
         UNROLLED(j, PER_PACKET)
-          if (p * PER_PACKET + j < steps) work(start + place, start + p * PER_PACKET + j) = entries.at[j];
+          if (p * PER_PACKET + j < steps)
+            work(start + place, start + p * PER_PACKET + j) = entries.at[j];
     }
   }
   if (exists && place < steps) {
@@ -163,7 +171,8 @@ extern "C" __global__ void __launch_bounds__(128, 4)
       columns.at[0][i] = me < steps && i <= me ? work(start + i, start + me) : Scalar(i == me);
     if (!factor_definite<false>(team, columns)) batch.doubt(blockIdx.x);
     UNROLLED(i, WIDTH) {
-      if (me < steps && i < steps) work(start + i, start + me) = i <= me ? columns.at[0][i] : Scalar(0);
+      if (me < steps && i < steps)
+        work(start + i, start + me) = i <= me ? columns.at[0][i] : Scalar(0);
       if (me < WIDTH) triangle[me][i] = conjugated(columns.at[0][i]);
     }
     if (me < WIDTH) triangle[me][me] = Scalar(quick_reciprocal(real_part(triangle[me][me])));
@@ -203,7 +212,8 @@ extern "C" __global__ void __launch_bounds__(128, 4)
 // This copies out the `k` solutions, with their rows `reversed` or not. The matrix's condition is
 // judged by the probes, or by the solutions if they are its `inverse`.
 extern "C" __global__ void __launch_bounds__(256)
-    scatter(const Batch batch, const Work work, Index k, Index reversed, Index inverse, const Real* norms, Scalar* out) {
+    scatter(const Batch batch, const Work work, Index k, Index reversed, Index inverse,
+            const Real* norms, Scalar* out) {
   out += blockIdx.x * work.n * k;
   for (int side = threadIdx.x; side < work.width - work.n; side += blockDim.x) {
     Real sum = 0;
@@ -212,10 +222,14 @@ extern "C" __global__ void __launch_bounds__(256)
       UNROLLED(r, 8) x[r] = top + r < work.n ? work(top + r, work.n + side) : Scalar(0);
       UNROLLED(r, 8) {
         sum += magnitude(x[r]);
-        if (side < k && top + r < work.n) out[(reversed ? work.n - 1 - top - r : top + r) * k + side] = x[r];
+        if (side < k && top + r < work.n)
+          out[(reversed ? work.n - 1 - top - r : top + r) * k + side] = x[r];
       }
     }
-    const bool sound = side >= k || inverse ? is_well_conditioned(norms[blockIdx.x], inverse ? sum : sum * PROBE_MARGIN) : is_finite(sum);
+    const bool sound =
+        side >= k || inverse
+            ? is_well_conditioned(norms[blockIdx.x], inverse ? sum : sum * PROBE_MARGIN)
+            : is_finite(sum);
     if (!sound) batch.doubt(blockIdx.x);
   }
 }
@@ -240,7 +254,8 @@ extern "C" __global__ void __launch_bounds__(256)
   if (!is_finite(sum)) batch.doubt(blockIdx.x);
 }
 
-extern "C" __global__ void determinant(const Batch batch, const Determinant* products, Scalar* values, Real* logs) {
+extern "C" __global__ void determinant(const Batch batch, const Determinant* products,
+                                       Scalar* values, Real* logs) {
   const Index matrix = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   if (matrix < batch.count && !products[matrix].store(matrix, values, logs)) batch.doubt(matrix);
 }

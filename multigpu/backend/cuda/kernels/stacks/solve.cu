@@ -9,7 +9,9 @@ constexpr int SLOTS = Rows<N, N>::SLOTS;
 typedef Tile<N, N> Matrix;
 
 // Each of these loops gives a member the same rows, or the same columns.
-#define EACH(i) UNROLLED(slot, SLOTS) if (const int i = slot * LANES + team.member; i < N)
+#define EACH(i)         \
+  UNROLLED(slot, SLOTS) \
+    if (const int i = slot * LANES + team.member; i < N)
 
 __device__ inline void mirror(const Team& team, Matrix& a) {
   EACH(j) {
@@ -31,11 +33,13 @@ __device__ inline Real one_norm(const Team& team, Matrix& a) {
 }
 
 // This leaves triangles with reciprocals on the diagonal, and notes where each row came from.
-__device__ inline bool factor(const Team& team, Matrix& a, unsigned char* origins, bool conjugate, bool unit) {
+__device__ inline bool factor(const Team& team, Matrix& a, unsigned char* origins, bool conjugate,
+                              bool unit) {
   bool sound = true;
   if (TRIANGULAR) {
     EACH(i) {
-      if (IS_COMPLEX && conjugate) UNROLLED(j, N) a(i, j) = conjugated(a(i, j));
+      if (IS_COMPLEX && conjugate)
+        UNROLLED(j, N) a(i, j) = conjugated(a(i, j));
       sound &= unit || is_moderate(magnitude(a(i, i)));
       a(i, i) = unit ? Scalar(1) : quick_reciprocal(a(i, i));
     }
@@ -105,7 +109,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 // The blocks along y share the `k` right-hand sides, `span` to each.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     solve(const __grid_constant__ Batch batch, const __grid_constant__ Operand given,
-          const __grid_constant__ Operand b, Index k, Index span, Index conjugate, Index unit, Scalar* out) {
+          const __grid_constant__ Operand b, Index k, Index span, Index conjugate, Index unit,
+          Scalar* out) {
   constexpr bool PIVOTS = !TRIANGULAR && KIND != DEFINITE;
   constexpr int EXTRA = TRIANGULAR ? 0 : PROBES, COUNT = (EXTRA + LANES) / LANES;
   __shared__ Matrix tiles[WARPS][TEAMS];
@@ -131,7 +136,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     UNROLLED(c, COUNT) {
       const int column = first + c * LANES + team.member, probe = column - own;
       UNROLLED(i, N) {
-        x[c][i] = Scalar(TRIANGULAR ? 0 : probe < EXTRA ? probe_entry(probe, i) : probe - EXTRA == i);
+        x[c][i] = Scalar(TRIANGULAR      ? 0
+                         : probe < EXTRA ? probe_entry(probe, i)
+                                         : probe - EXTRA == i);
         if (probe < 0) x[c][i] = sides[(PIVOTS ? origins[i] : i) * b.row + column * b.column];
       }
     }
@@ -144,7 +151,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       const Real size = size_of(x[c]);
       if (probe < 0) {
         sound &= is_finite(size);
-        if (team.owns()) UNROLLED(i, N) out[i * k + column] = x[c][i];
+        if (team.owns())
+          UNROLLED(i, N) out[i * k + column] = x[c][i];
       } else if (probe < EXTRA) {
         suspect |= !is_well_conditioned(norm, size * PROBE_MARGIN);
       } else if (!TRIANGULAR) {

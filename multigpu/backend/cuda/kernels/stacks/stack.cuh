@@ -10,7 +10,7 @@
 struct Operand {
   const Scalar* base;
   Index outer, inner, extent;  // The extent is the inner axis's, or zero if it is the only one.
-  Index row, column;
+  Index block, row, column;    // Only a stack of block diagonals has a stride between blocks.
   Index packed;  // Each matrix is C-contiguous, and aligned for the widest loads of its rows.
 
   __device__ Index offset(Index matrix) const {
@@ -74,7 +74,9 @@ __device__ R real_part(Complex<R> z) {
 }
 
 // A Hermitian matrix's diagonal counts as real, but NaN in its imaginary part must still show.
-__device__ inline Scalar as_diagonal(Scalar x) { return Scalar(real_part(x) + real_part(x * (x - x))); }
+__device__ inline Scalar as_diagonal(Scalar x) {
+  return Scalar(real_part(x) + real_part(x * (x - x)));
+}
 
 // The square root, rounded so well that a perfect square has its exact one.
 __device__ inline Real quick_root(Real x) {
@@ -98,11 +100,13 @@ struct Determinant {
   __device__ bool store(Index matrix, Scalar* values, Real* logs) const {
     if (logs) {
       const double size = modulus(mantissa);
-      values[matrix] = Scalar(IS_COMPLEX ? mantissa * (1 / size) : ScalarOver<double>(real_part(mantissa) < 0 ? -1 : 1));
+      values[matrix] = Scalar(IS_COMPLEX ? mantissa * (1 / size)
+                                         : ScalarOver<double>(real_part(mantissa) < 0 ? -1 : 1));
       logs[matrix] = log(size) + exponent * 0.6931471805599453;
       return true;
     }
-    const int half = max(min(exponent, 2000), -2000) / 2, rest = max(min(exponent, 2000), -2000) - half;
+    const int half = max(min(exponent, 2000), -2000) / 2,
+              rest = max(min(exponent, 2000), -2000) - half;
     const Scalar value(mantissa * power_of_two<double>(half) * power_of_two<double>(rest));
     values[matrix] = value;
     return is_finite(value);

@@ -27,7 +27,8 @@ __device__ Real squared_length(const Scalar (&x)[COUNT]) {
 }
 
 // Returns whether this member's column needs another sweep.
-__device__ inline bool sweep(const Team& team, Scalar (&a)[LONG], Scalar (&v)[SHORT], Real vanishing, bool active) {
+__device__ inline bool sweep(const Team& team, Scalar (&a)[LONG], Scalar (&v)[SHORT],
+                             Real vanishing, bool active) {
   const Real tolerance = (1 + sqrt(Real(LONG)) / 2) * EPSILON;
   bool again = false;
 #pragma unroll 1
@@ -45,7 +46,8 @@ __device__ inline bool sweep(const Team& team, Scalar (&a)[LONG], Scalar (&v)[SH
     if (own < vanishing) own = 0;
     const Real others = team.from(own, partner);
     const Real first = is_first ? own : others, second = is_first ? others : own;
-    const bool skipped = !active || own == 0 || others == 0 || is_negligible(off, first, second, tolerance);
+    const bool skipped =
+        !active || own == 0 || others == 0 || is_negligible(off, first, second, tolerance);
     if (__all_sync(WHOLE_WARP, skipped)) continue;
 
     Real shift;
@@ -93,7 +95,8 @@ __device__ inline void complete(const Team& team, Factors& factors, int found) {
 }
 
 // This fills in `factors`, and writes the singular values to `s`.
-__device__ inline void decompose(const Team& team, const Operand& given, Factors& factors, Real* s) {
+__device__ inline void decompose(const Team& team, const Operand& given, Factors& factors,
+                                 Real* s) {
   const int t = team.number, j = team.member;
   load(team, given, factors.large);
   Scalar a[LONG], v[SHORT];
@@ -132,7 +135,8 @@ __device__ inline void decompose(const Team& team, const Operand& given, Factors
 
 #if JOB < 2
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    svd(const __grid_constant__ Batch batch, const __grid_constant__ Operand a, Real* s, Scalar* u, Scalar* vh) {
+    svd(const __grid_constant__ Batch batch, const __grid_constant__ Operand a, Real* s, Scalar* u,
+        Scalar* vh) {
   __shared__ Factors all_factors[WARPS];
   const Team team(batch);
   if (team.is_idle()) return;
@@ -165,7 +169,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   for (Index c = blockIdx.y * span + team.member; c < min(k, (blockIdx.y + 1) * span); c += LANES) {
     Scalar r[M], x[N];
     Real size = 0, size_of_x = 0;
-    UNROLLED(i, M) size += magnitude(r[i] = residuals ? sides[i * b.row + c * b.column] : Scalar(i == c));
+    UNROLLED(i, M)
+      size += magnitude(r[i] = residuals ? sides[i * b.row + c * b.column] : Scalar(i == c));
     UNROLLED(i, N) x[i] = Scalar(0);
 #pragma unroll 1
     for (int j = 0; j < rank; ++j) {

@@ -97,7 +97,8 @@ __device__ void load(const Team& team, const Operand& from, Tile<ROWS, COLUMNS>*
     Entries held[TURNS];
     UNROLLED(turn, TURNS) {
       const unsigned e = entry(turn);
-      held[turn] = *reinterpret_cast<const Entries*>(from.base + start + e / SIZE * from.inner + e % SIZE);
+      held[turn] =
+          *reinterpret_cast<const Entries*>(from.base + start + e / SIZE * from.inner + e % SIZE);
     }
     UNROLLED(turn, TURNS) {
       const unsigned e = entry(turn);
@@ -156,7 +157,8 @@ struct Rows {
   template <class Place>
   __device__ void write(const Team& team, Tile<ROWS, COLUMNS>& tile, Place place) const {
     UNROLLED(r, SLOTS)
-      if (exists(team, r)) UNROLLED(j, COLUMNS) tile(place(r), j) = at[r][j];
+      if (exists(team, r))
+        UNROLLED(j, COLUMNS) tile(place(r), j) = at[r][j];
     __syncwarp();
   }
 };
