@@ -58,7 +58,7 @@ WHOLE, AB = random((N,)) / 3, random((7, N)) + 9 * (np.arange(7) == 3)[:, None]
         ((N, 1), lambda u, f: mg.solve_pentadiagonal(0.5, 1, 6 + f, 1, 0.5, u, axis=0)),
         ((N, 2, 5), lambda u, f: mg.solve_pentadiagonal(0.5, 1, 6 + f, 1, WHOLE[2:], u, axis=0)),
         ((N, 2), lambda u, f: mg.solve_banded((3, 3), AB, u)),
-        ((N, 2), lambda u, f: mg.solve_block_tridiagonal(EYE, 5 * EYE + f[:, None], EYE, u)),
+        ((N, 2), lambda u, f: mg.solve_block_tridiagonal(EYE, mg.expm(2 * f[:, None] * f[..., None]), EYE / 9, u)),
         ((N, 3, 3), lambda u, f: mg.matmul(mg.expm(f / 9), u)),
     ],
 )

@@ -75,11 +75,11 @@ def test_results_are_of_the_operands_kind(place):
         assert type(result) is type(a)
         if isinstance(result, da.Array):
             kinds = result.map_blocks(
-                lambda x: np.array([type(x).__module__]),
+                lambda x, name=place.xp.__name__: np.array([isinstance(x, __import__(name).ndarray)]),
                 drop_axis=range(1, result.ndim),
-                meta=np.array([""]),
+                meta=np.array([True]),
             )
-            assert set(kinds.compute()) == {place.xp.__name__}
+            assert kinds.compute().all()
     assert type(f.perm) is np.ndarray
 
 
