@@ -44,6 +44,9 @@ class FusedStacks(Protocol):
 
     def matmul(self, batch: Batch, a: Array, b: Array) -> Fused | None: ...
 
+    def chain(self, a: Array) -> Array | None:
+        """Queue the ordered products of short sequences (..., t, n, n), and check nothing."""
+
     def eigh(self, batch: Batch, vectors: bool, a: Array) -> Fused | None: ...
 
     def svd(self, batch: Batch, vectors: bool, a: Array) -> Fused | None: ...

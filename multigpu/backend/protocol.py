@@ -178,6 +178,12 @@ class Backend(Protocol):
     def asarray(self, x: Array) -> Array:
         """`x` on this device, without a copy if it is there already."""
 
+    def constant(self, x: Array) -> Array:
+        """As `asarray`, for a host array of one entry that may come again. Never write to it."""
+
+    def recycling(self) -> AbstractContextManager[None]:
+        """Within this, the thread's freed arrays are kept for its next ones, which is quicker."""
+
     def empty(self, rows: int, columns: int, dtype: DType) -> Array:
         """A column-major matrix, whose columns may be padded."""
 

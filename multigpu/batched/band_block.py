@@ -30,11 +30,21 @@ def solve_block(
     backend: Backend, origin: tuple[int, ...], options: Options, *operands: Array
 ) -> Array:
     dtype, axis, periodic, raises = options
-    *diagonals, b = [on_device(backend, x, dtype) for x in operands]
+    *diagonals, b = placed(backend, operands, dtype)
     x, breakdown = solve_on_device(backend, diagonals, b, axis, periodic=periodic)
     if breakdown and raises:
         raise singular(breakdown, x.shape, axis, origin)
     return x
+
+
+def placed(backend: Backend, operands: Sequence[Array], dtype: DType) -> list[Array]:
+    """Return (diagonals..., b) on the device, where a constant diagonal is sent only once."""
+    return [
+        backend.constant(x.astype(dtype, copy=False))
+        if x.size == 1 and isinstance(x, np.ndarray)
+        else on_device(backend, x, dtype)
+        for x in operands
+    ]
 
 
 def solve_on_device(

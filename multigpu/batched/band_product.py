@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from multigpu.backend.protocol import Array, Backend, Banded
-from multigpu.batched.band_block import Options, result_for
+from multigpu.batched.band_block import Options, placed, result_for
 from multigpu.batched.chunk import on_device
 from multigpu.batched.lazy import map_chunks
 from multigpu.batched.spike import in_pieces
@@ -22,7 +22,7 @@ FLOPS = 5
 def multiply_block(
     backend: Backend, origin: tuple[int, ...], options: Options, *operands: Array
 ) -> Array:
-    *diagonals, x = [on_device(backend, v, options.dtype) for v in operands]
+    *diagonals, x = placed(backend, operands, options.dtype)
     if (out := result_for(backend, diagonals, x, options.axis)).size:
         backend.matmul_tridiagonal(Banded(diagonals, x, options.axis, options.periodic, 0), out=out)
     return out

@@ -181,6 +181,8 @@ def _prepare(
                 offset = 0 if periodic else k - names.index("d")
                 operands[k] = slab_bands.own_rows(slab, names[k], x, offset)
     paddings, shape, axis = _align(names, tuple(x.shape for x in operands), axis, periodic)
+    if slab and axis:
+        slab_bands.check_uncut(slab, shape, axis, is_first_of_b=axis == len(shape) - ndim)
     operands = [x[padding] if padding else x for x, padding in zip(operands, paddings, strict=True)]
     return operands, shape, Options(dtype, axis, periodic, on_singular == "raise")
 

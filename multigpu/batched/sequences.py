@@ -1,6 +1,6 @@
 """Time-ordered products of matrices and of their exponentials, by a scan.
 
-Neighbours are multiplied in pairs, and their products in pairs again, so one long sequence is as
+Short runs of steps are multiplied up, and then runs of their products, so one long sequence is as
 parallel as many short ones. Time is axis -3, and a state is a sequence of one (n, 1) matrix.
 """
 
@@ -22,6 +22,7 @@ from multigpu.runtime.monitoring.telemetry import flops_in, named
 
 _SLICE_BYTES = 2**28
 """No more exponentials than this are stored at once."""
+_RUN = 16
 
 
 def ordered_product(a: Any, *, cumulative: bool = False) -> Array:
@@ -96,10 +97,10 @@ def _sequences(a: Any) -> Array:
     a = as_operand(a, "a")
     if a.ndim < 3 or a.shape[-2] != a.shape[-1]:
         raise ValueError(f"a must have shape (..., t, n, n), not {a.shape}")
-    if a.ndim == 3 and current_slab.get():
+    if a.ndim == 3 and (slab := current_slab.get()) and len(a) == slab.height:
         raise ValueError(
-            "iterate has cut axis 0, which is the time axis of this sequence; "
-            "give a a leading axis, or take the product before the loop"
+            "inside iterate, the time axis of this sequence looks like axis 0, which is cut; "
+            "if it is not, give the sequence a leading axis"
         )
     return a
 
@@ -174,16 +175,31 @@ def _product(chunk: Chunk, exponentiate: bool, a: Array) -> Array:
             return backend.matmul_stack(second, first)
         return backend.xp.concatenate([first, second], axis)
 
-    a, unpaired = exponentials(chunk, a) if exponentiate else a, []
+    a, left_over = exponentials(chunk, a) if exponentiate else a, []
     if a.shape[-3] == 1:
         return a.copy()
     while a.shape[-3] > 1:
-        if a.shape[-3] % 2:
-            unpaired.append(_steps(a, -1).copy())
-        a = _pairs(backend, a)
-    for later in reversed(unpaired):
+        run = min(a.shape[-3], _RUN)
+        runs, left = divmod(a.shape[-3], run)
+        if left:
+            left_over.append(_chained(backend, _steps(a, -left)[..., None, :, :, :]))
+        a = _chained(
+            backend, _steps(a, 0, runs * run).reshape(*a.shape[:-3], runs, run, *a.shape[-2:])
+        )
+    for later in reversed(left_over):
         a = backend.matmul_stack(later, a)
     return a
+
+
+def _chained(backend: Backend, runs: Array) -> Array:
+    """Return the product of each short run of steps."""
+    if backend.fused and (products := backend.fused.chain(runs)) is not None:
+        return products
+    t = runs.shape[-3]
+    if t == 1:
+        return runs[..., 0, :, :].copy()
+    products = _chained(backend, _pairs(backend, runs))
+    return backend.matmul_stack(runs[..., -1, :, :], products) if t % 2 else products
 
 
 @named("scan")

@@ -23,6 +23,15 @@ def check_height(slab: Slab, name: str, height: int) -> None:
         )
 
 
+def check_uncut(slab: Slab, shape: tuple[int, ...], axis: int, *, is_first_of_b: bool) -> None:
+    """Refuse work along a later axis that looks like the slab's axis 0, moved there."""
+    if shape[axis] == slab.height and (is_first_of_b or shape[0] != slab.height):
+        raise ValueError(
+            f"inside iterate, axis {axis} of this shape, {shape}, looks like the axis that is cut "
+            "across the workers; keep that one first in all the operands, and pass axis=0"
+        )
+
+
 def own_rows(slab: Slab, name: str, diagonal: Array, offset: int) -> Array:
     """Return the slab's part of a diagonal, which may be given whole, and then short too."""
     if len(diagonal) not in (slab.total, slab.total - abs(offset)) or len(diagonal) in (

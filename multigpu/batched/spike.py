@@ -24,11 +24,11 @@ from multigpu.backend.reducing import all_true, along, any_true, first_true, unr
 from multigpu.batched import orthogonal
 from multigpu.batched.band_block import (
     Options,
+    placed,
     singular,
     singular_tolerance,
     solve_on_device,
 )
-from multigpu.batched.chunk import on_device
 from multigpu.batched.lazy import chunked_like
 from multigpu.runtime.cluster.plugin import run_task
 from multigpu.runtime.data.payload import DevicePayload
@@ -103,7 +103,7 @@ def solve_piece(
     backend: Backend, options: Options, n: int, coupled: tuple[bool, bool], *operands: Array
 ) -> _Arrays:
     xp, axis = backend.xp, options.axis
-    *diagonals, b = (on_device(backend, x, options.dtype) for x in operands)
+    *diagonals, b = placed(backend, operands, options.dtype)
     g, _ = solve_on_device(backend, diagonals, b, axis)
     m = g.shape[axis]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from multigpu.backend.protocol import Array
+from multigpu.batched.slab import current_slab
 from multigpu.runtime.data.operands import positive_integer
 
 
@@ -14,6 +15,12 @@ def check_matrix(a: Array, block: object, *, square: bool, stack: bool = False) 
         kind = "square matrix" if square else "matrix"
         wanted = f"a {kind} or a stack of them" if stack else f"one {kind}"
         raise ValueError(f"a must be {wanted}, not of shape {a.shape}")
+    slab = current_slab.get()
+    if slab and a.ndim == 2 and slab.height == len(a) != a.shape[1]:
+        raise ValueError(
+            f"inside iterate, this matrix of shape {a.shape} looks like one worker's rows of a "
+            "larger one; use the function before or after the loop, or on a stack"
+        )
     return check_block(block)
 
 

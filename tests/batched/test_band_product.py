@@ -41,3 +41,10 @@ def test_entries_that_point_outside_are_ignored(place):
 def test_the_error_names_x():
     with pytest.raises(ValueError, match=r"d does not fit .* x \(3,\)"):
         mg.matmul_tridiagonal(1, [1, 2], 1, [1, 2, 3])
+
+
+def test_a_coefficient_that_changes_at_every_call(here):
+    """A GPU keeps a table of the constants that it has been sent, which this fills twice."""
+    x = here.put(np.ones(2))
+    products = [mg.matmul_tridiagonal(0, k, 0, x) for k in range(2100)]
+    assert np.array_equal(mg.to_numpy(here.xp.stack(products))[:, 0], np.arange(2100))

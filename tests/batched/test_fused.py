@@ -192,7 +192,24 @@ def test_more_right_hand_sides_than_a_team_takes(trusted):
     assert is_near(mg.lstsq(trusted.put(a), b)[0], np.linalg.solve(a, b), float)
 
 
-@pytest.mark.parametrize("n", [4, 33])
+def test_one_matrix_for_a_stack_of_fits(place):
+    a, b = random((40, 3)), random((4, 2, 40, 1))
+    x, residuals, rank, s = mg.to_numpy(*mg.lstsq(a, place.put(b)))
+    assert is_near(x, np.linalg.pinv(a) @ b, float) and (rank == np.full((4, 2), 3)).all()
+    assert is_near(residuals, ((a @ x - b) ** 2).sum(axis=2), float)
+    assert is_near(s, np.tile(np.linalg.svdvals(a), (4, 2, 1)), float)
+
+
+@pytest.mark.parametrize("n", [4, 12, 33])
+def test_a_matrix_that_is_singular_to_working_precision_is_noticed(here, dtype, n):
+    a = regular(n, dtype)[:3]
+    a[1, :, 2] *= eps(dtype) / 30
+    for call in (mg.inv, lambda x: mg.solve(x, np.ones(n, dtype))):
+        with pytest.warns(mg.IllConditionedWarning, match=r"matrix \(1,\)"):
+            call(here.put(a))
+
+
+@pytest.mark.parametrize("n", [4, 12, 33])
 def test_nan_anywhere_is_found(here, n):
     functions = mg.lu, mg.inv, mg.det, mg.cholesky, mg.eigh, mg.svd, mg.pinv, mg.norm
     for i, j, value in (

@@ -13,7 +13,7 @@ def running_products(a):
     return out
 
 
-@pytest.mark.parametrize(("t", "n"), [(1, 3), (2, 1), (13, 4), (64, 3), (7, 40)])
+@pytest.mark.parametrize(("t", "n"), [(1, 3), (2, 1), (13, 4), (64, 3), (291, 8), (7, 40)])
 def test_later_steps_act_later(here, dtype, t, n):
     a, state = random((2, 3, t, n, n), dtype) / (2 * n), random((3, n), dtype, 1)
     exponentials, limit = precise_expm(a), 4 * (t + n) * eps(dtype)

@@ -1,9 +1,11 @@
 import threading
 import time
 import traceback
+from collections import namedtuple
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import multigpu as mg
 from tests.conftest import on_threads, parameters
@@ -58,7 +60,12 @@ WHOLE, AB = random((N,)) / 3, random((7, N)) + 9 * (np.arange(7) == 3)[:, None]
         ((N, 1), lambda u, f: mg.solve_pentadiagonal(0.5, 1, 6 + f, 1, 0.5, u, axis=0)),
         ((N, 2, 5), lambda u, f: mg.solve_pentadiagonal(0.5, 1, 6 + f, 1, WHOLE[2:], u, axis=0)),
         ((N, 2), lambda u, f: mg.solve_banded((3, 3), AB, u)),
-        ((N, 2), lambda u, f: mg.solve_block_tridiagonal(EYE, mg.expm(2 * f[:, None] * f[..., None]), EYE / 9, u)),
+        (
+            (N, 2),
+            lambda u, f: mg.solve_block_tridiagonal(
+                EYE, mg.expm(2 * f[:, None] * f[..., None]), EYE / 9, u
+            ),
+        ),
         ((N, 3, 3), lambda u, f: mg.matmul(mg.expm(f / 9), u)),
     ],
 )
@@ -78,6 +85,28 @@ def test_a_tuple_whose_dtypes_change_and_fields_that_are_not_cut(place):
     for x, expected in zip(result, looped(step, state, *fields, steps=3), strict=True):
         assert x.dtype == complex and np.array_equal(mg.to_numpy(x), expected)
     assert np.array_equal(mg.to_numpy(mg.iterate(step, place.put(state[1][:1]), steps=0)), [0])
+
+
+def test_a_named_state_with_a_time_and_fields_that_a_step_overwrites(place):
+    def step(state, rate, table):
+        rate *= 2
+        return state._replace(u=state.u + state.t * rate, t=state.t + table.nnz)
+
+    start, rate = namedtuple("State", "t u")(0.5, place.put(np.zeros(7))), np.arange(7.0)
+    end = mg.iterate(step, start, rate, scipy.sparse.eye_array(7), steps=2)
+    assert end.t == 14.5 and np.array_equal(mg.to_numpy(end.u), 31 * np.arange(7))
+    assert np.array_equal(rate, np.arange(7))
+
+
+def test_a_number_that_depends_on_the_slab_is_refused(slabs):
+    with pytest.raises(ValueError, match="same on every slab"):
+        mg.iterate(lambda x: (x[0], x[0].sum()), (slabs(np.arange(9.0)), 0.0), steps=1)
+
+
+def test_each_slab_and_each_call_draws_its_own_noise(slabs):
+    u, rng = slabs(np.zeros(9)), np.random.default_rng(0)
+    drawn = [mg.iterate(lambda u, rng: u + rng.random(), u, rng, steps=1) for _ in range(2)]
+    assert len(np.unique(mg.to_numpy(*drawn))) == 6
 
 
 def test_an_error_arrives_with_its_step_and_its_traceback(place):
@@ -114,6 +143,9 @@ def test_errors_and_warnings_name_global_positions(slabs):
         (lambda u: mg.solve_tridiagonal(1, 4, 1, u[1:], axis=0), "this slab's 3 rows, not 2"),
         (lambda u: mg.solve_tridiagonal(u[1:], 4, 1, u, axis=0), "dl must have this slab's"),
         (lambda u: mg.ordered_product(u, cumulative=True), "time axis"),
+        (lambda u: mg.solve_tridiagonal(1, 4, 1, u.T).T, "keep that one first"),
+        (lambda u: mg.matmul_tridiagonal(1, np.ones((3, 1)), 1, u[:, 0, 0]), "keep that one first"),
+        (lambda u: u / mg.norm(u[:, 0]), "one worker's rows"),
     ],
 )
 def test_steps_that_slabs_cannot_serve(slabs, step, message):

@@ -75,7 +75,9 @@ def test_results_are_of_the_operands_kind(place):
         assert type(result) is type(a)
         if isinstance(result, da.Array):
             kinds = result.map_blocks(
-                lambda x, name=place.xp.__name__: np.array([isinstance(x, __import__(name).ndarray)]),
+                lambda x, name=place.xp.__name__: np.array(
+                    [isinstance(x, __import__(name).ndarray)]
+                ),
                 drop_axis=range(1, result.ndim),
                 meta=np.array([True]),
             )

@@ -150,6 +150,12 @@ class CpuBackend:
 
         return modular
 
+    def constant(self, x: Array) -> Array:
+        return x
+
+    def recycling(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def roughly(self) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ from multigpu.backend.cuda import (
     svd,
 )
 from multigpu.backend.cuda.claim import Claim, is_broken
+from multigpu.backend.cuda.constants import Constants
 from multigpu.backend.cuda.fused.bands import solve_general_bands
 from multigpu.backend.cuda.fused.routines import CudaFused, product
 from multigpu.backend.cuda.handles import is_tf32_sound
@@ -80,6 +81,7 @@ class CudaBackend:
         self.ipc: Ipc | None = None
         self._streams = Streams()
         self._lock = threading.RLock()
+        self.constant = Constants().get
         self.stream, self.timer = self._streams.stream, self._streams.timer
         self.synchronize = self._streams.synchronize
         self.sparse: Sparse = CudaSparse(lambda: self._streams.handle("sparse"))
@@ -145,6 +147,9 @@ class CudaBackend:
             for resolve in ("resolve_conj", "resolve_neg"):
                 x = getattr(x, resolve)() if hasattr(x, resolve) else x
             return cupy.from_dlpack(x)
+
+    def recycling(self) -> AbstractContextManager[None]:
+        return self.pool.recycling() if self.pool else nullcontext()
 
     def download(self, x: Array, *, pinned: bool = False) -> Array:
         with cupy.cuda.Device(self.device):

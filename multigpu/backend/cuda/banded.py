@@ -22,7 +22,6 @@ ROTATED_FROM, _MOST_ROTATED = 1024, 4096
 Result = TypeVar("Result")
 
 _SCRATCH_BYTES = 2**29
-_PREFETCHED_BYTES = 2**24
 _UNSUITABLE = 2
 
 
@@ -76,15 +75,9 @@ def _compacted(function: Callable[..., Result], problem: Banded, out: Array) -> 
 
 
 def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: float) -> None:
-    swept = tilings.in_sweeps(systems, floor)
-    if launch := swept or tilings.one_pass(systems, floor):
-        structs = systems.argument(operands), by_value([flags], launch.tiling)
-        ahead = (
-            ()
-            if swept
-            else (_PREFETCHED_BYTES // (systems.n * operands[0].itemsize * len(operands)),)
-        )
-        kernel(launch.program, "solve")(launch.grid, launch.block, (*structs, *ahead))
+    if launch := tilings.in_sweeps(systems, floor) or tilings.one_pass(systems, floor):
+        arguments = systems.argument(operands), by_value([flags], launch.tiling)
+        kernel(launch.program, "solve")(launch.grid, launch.block, arguments)
         return
 
     launch, side = tilings.in_levels(systems, floor), programs.block_side(systems.reach)

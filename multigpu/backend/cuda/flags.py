@@ -7,6 +7,7 @@ import numpy as np
 
 from multigpu.backend.cuda.staging import read_integer
 from multigpu.backend.protocol import Array
+from multigpu.backend.reducing import nearby
 
 
 class Flags:
@@ -22,4 +23,5 @@ class Flags:
         return read_integer(self.address + self._count, 1)
 
     def raised(self) -> Array:
-        return cupy.flatnonzero(cupy.ndarray((self._count,), np.uint8, self._memory))
+        (flags,) = nearby(cupy.ndarray((self._count,), np.uint8, self._memory))
+        return cupy.asarray(np.flatnonzero(flags))

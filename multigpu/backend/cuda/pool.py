@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -12,6 +14,7 @@ from multigpu.backend.cuda.ipc import Shareable
 from multigpu.backend.protocol import Memory
 
 _INITIAL_BYTES = 2**26
+_OUT_OF_MEMORY = 2
 _SPARED_SHARE, _LEAST_SPARED_BYTES = 0.1, 2**30
 """A worker's context, its kernels, and the buffers of cuBLAS, cuSOLVER and NCCL lie outside."""
 
@@ -25,6 +28,14 @@ def _limit_within(share: int) -> int:
 def _layers(resource: Any) -> list[Any]:
     upstream = _layers(resource.get_upstream()) if hasattr(resource, "get_upstream") else []
     return [resource, *upstream]
+
+
+def _from_rmm(size: int) -> Any:
+    """At the runtime's own error, CuPy's pool frees what it has kept, and tries again."""
+    try:
+        return rmm_cupy_allocator(size)
+    except MemoryError:
+        raise cupy.cuda.runtime.CUDARuntimeError(_OUT_OF_MEMORY) from None
 
 
 class Pool:
@@ -64,6 +75,16 @@ class Pool:
             return Shareable.NEVER
         # RMM does not say whether someone else's pool has a maximum, so assume that it has.
         return Shareable.ALWAYS if self._is_ours else Shareable.WHILE_ALLOCATED
+
+    @contextmanager
+    def recycling(self) -> Iterator[None]:
+        """Put CuPy's own pool in front for this thread, since RMM is called through Python."""
+        front = cupy.cuda.MemoryPool(_from_rmm)
+        try:
+            with cupy.cuda.using_allocator(front.malloc):
+                yield
+        finally:
+            front.free_all_blocks()
 
     def memory(self) -> Memory:
         used = self.statistics.allocation_counts.current_bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -41,13 +42,18 @@ def pinv(chunk: Chunk, cutoff: float, a: Array) -> tuple[list[Array], None]:
 @np.errstate(all="ignore")
 def lstsq(chunk: Chunk, cutoff: float, a: Array, b: Array) -> tuple[list[Array], None]:
     xp, product = chunk.backend.xp, chunk.backend.matmul_stack
-    (u, s, v, counts, shifts), b = _inverted(chunk, cutoff, a), chunk.load("b", b)
+    # One matrix for all the right-hand sides is decomposed once.
+    of_a = chunk._replace(batch=a.shape[:-2]) if a.size == math.prod(a.shape[-2:]) > 0 else chunk
+    (u, s, v, counts, shifts), b = _inverted(of_a, cutoff, a), chunk.load("b", b)
     of_sides = chunk.make_safe(b, sides=True)
     c = product(u.conj().swapaxes(1, 2), b) * counts[:, :, None]
     x, errors = product(v, c), b - product(u, c)
     shift_in_place(xp, x, shifts[:, None, None] - of_sides)
     shift_in_place(xp, errors, -of_sides)
     chunk.check_finite(x, "the solution")
-    chunk.unshift(s, shifts, "a singular value")
-    results = x, (xp.abs(errors) ** 2).sum(axis=1), along("sum", counts, 1), s
+    of_a.unshift(s, shifts, "a singular value")
+    of_each = (
+        xp.broadcast_to(y, (len(x), *y.shape[1:])).copy() for y in (along("sum", counts, 1), s)
+    )
+    results = x, (xp.abs(errors) ** 2).sum(axis=1), *of_each
     return [chunk.shaped(result) for result in results], None

@@ -16,6 +16,8 @@ from multigpu.backend.fused_protocol import Fused
 from multigpu.backend.protocol import Array
 
 _DETERMINANT_BYTES = 32
+_PROBES = {32: 12, 64: 2}
+"""These go with `MARGIN` in panels.cu."""
 
 
 class Read(Enum):
@@ -120,7 +122,7 @@ def inv(stack: Launches, handle: int, a: Array) -> Fused:
 
 
 def solve(stack: Launches, handle: int, kind: Kind, a: Array, b: Array) -> Fused:
-    probes, k = 16 // np.finfo(a.dtype).dtype.itemsize, b.shape[-1]
+    probes, k = _PROBES[np.finfo(a.dtype).bits], b.shape[-1]
     read = {Kind.GENERAL: Read.WHOLE, Kind.SYMMETRIC: Read.SYMMETRIC}.get(kind, Read.HERMITIAN)
     work = _Workspace(stack, handle, a, k + probes)
     work.gather(a, read, b, k)

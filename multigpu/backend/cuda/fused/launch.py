@@ -38,7 +38,9 @@ def _layout(
     (extent, inner), (_, outer), *_ = [*axes, (0, 0), (0, 0)]
     m, n = shape[-2:]
     packet = math.gcd(n * itemsize, 16)
-    is_aligned = math.gcd(packet, start, inner * itemsize, outer * itemsize) == packet
+    is_aligned = (
+        math.gcd(packet, start, *(step * itemsize for step in (inner, outer, block))) == packet
+    )
     packed = is_aligned and (row, column) == (n * (m > 1), n > 1)
     return indices(outer, inner, extent * (len(axes) > 1), block, row, column, packed)
 

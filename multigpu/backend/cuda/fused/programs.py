@@ -64,13 +64,20 @@ def solve(n: int, dtype: DType, kind: Kind) -> Program:
 
 
 @cache
-def matmul(m: int, k: int, n: int, dtype: DType) -> Program:
+def solve_vector(n: int, dtype: DType) -> Program:
+    return _of_teams("solve_vector.cu", dtype, _lanes_for_rows(n, n, dtype), [(n, n)], N=n)
+
+
+@cache
+def matmul(m: int, k: int, n: int, dtype: DType, *, chain: bool = False) -> Program:
     entries = max(m * k, k * n, m * n)
     lanes = min(32, power_of_two_from(-(-entries * dtype.itemsize // 128)))
     widths = (1 << bits for bits in range(lanes.bit_length()))
     across = min(widths, key=lambda width: -(-m * width // lanes) + -(-n // width))
     tiles = [(m, k), (k, n), (m, n)][: 2 if max(m, n) <= k else 3]
-    return _of_teams("matmul.cu", dtype, lanes, tiles, M=m, K=k, N=n, ACROSS=across)
+    return _of_teams(
+        "matmul.cu", dtype, lanes, tiles, M=m, K=k, N=n, ACROSS=across, CHAIN=int(chain)
+    )
 
 
 @cache
@@ -127,5 +134,6 @@ def some_programs() -> Iterator[Program]:
         yield eigh(next(sides), dtype, vectors=dtype.itemsize == 8)
         yield svd(next(sides), next(sides), dtype, next(jobs))
     widest = DTYPES[-1]
+    yield from (solve_vector(11, widest), matmul(3, 3, 3, widest, chain=True))
     yield from (panels(DTYPES[0]), panels(widest), matmul(SMALL, SMALL, SMALL, widest))
     yield from (solve(SMALL, widest, Kind.GENERAL), svd(SMALL, SMALL, widest, SvdJob.VECTORS))

@@ -95,6 +95,9 @@ class CudaFused:
         stack = Launches(batch, a.dtype)
         return stack.finish(small.matmul(stack, a, b))
 
+    def chain(self, a: Array) -> Array | None:
+        return small.chain(Launches(a.shape[:-3], a.dtype), a) if _side(a) <= SMALL else None
+
     def eigh(self, batch: Batch, vectors: bool, a: Array) -> Fused | None:
         return small.eigh(Launches(batch, a.dtype), vectors, a) if _side(a) <= SMALL else None
 

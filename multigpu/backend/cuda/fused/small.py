@@ -13,6 +13,8 @@ from multigpu.backend.protocol import Array
 _SIDES_FOR_A_TEAM = 1024
 """More right-hand sides are shared among teams, each of which factors the matrix for itself."""
 _MOST_PARTS = 2**16 - 1
+_VECTORS_FROM = 9
+"""From this order, most lanes would idle if each took a right-hand side."""
 
 
 def _spans(sides: int) -> tuple[int, int]:
@@ -48,6 +50,11 @@ def solve(
 ) -> Fused:
     n, k = b.shape[-2:]
     out, (span, parts) = stack.empty(n, k), _spans(k)
+    # In single precision the probes often look bad, and only the general kernel then looks closer.
+    if kind is Kind.GENERAL and k == 1 and n >= _VECTORS_FROM and a.dtype.char in "dD":
+        program = programs.solve_vector(n, a.dtype)
+        stack.of_teams(program, "solve", stack.operand(a), stack.operand(b), out)
+        return stack.finish(out)
     arguments = stack.operand(a), stack.operand(b), k, span, int(conjugate), int(unit), out
     stack.of_teams(programs.solve(n, a.dtype, kind), "solve", *arguments, parts=parts)
     return stack.finish(out)
@@ -57,6 +64,13 @@ def matmul(stack: Launches, a: Array, b: Array) -> Array:
     (m, k), n = a.shape[-2:], b.shape[-1]
     program, out = programs.matmul(m, k, n, a.dtype), stack.empty(m, n)
     stack.of_teams(program, "matmul", stack.operand(a), stack.operand(b), out)
+    return out
+
+
+def chain(stack: Launches, a: Array) -> Array:
+    t, n, _ = a.shape[-3:]
+    program, out = programs.matmul(n, n, n, a.dtype, chain=True), stack.empty(n, n)
+    stack.of_teams(program, "chain", stack.operand(a, 3), t, out)
     return out
 
 

@@ -7,22 +7,8 @@
 #include "partition.cuh"
 #include "ring.cuh"
 
-// A long system leaves room for few blocks on a multiprocessor, and the memory would idle while
-// they compute. So each block has the L2 cache fetch the operands of a block that starts later.
-__device__ inline void prefetch(const Systems& systems, Index flat) {
-#if __CUDA_ARCH__ >= 900 && (ACCESS == PACKETS || ACCESS == STAGED)
-  const System system(systems, flat);
-  UNROLLED(k, DIAGONALS + 1) {
-    const Index start = (Index(system.base[k]) + 15) & -16;
-    const unsigned bytes = (Index(system.base[k] + systems.n) - start) & -16;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-  }
-#endif
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    solve(const __grid_constant__ Systems systems, const __grid_constant__ Tiling given,
-          Index ahead) {
+    solve(const __grid_constant__ Systems systems, const __grid_constant__ Tiling given) {
   // As constants, these unroll the levels of the reduction and remove most index arithmetic.
   Tiling tiling = given;
   tiling.along_bits = ALONG_BITS, tiling.across_bits = ACROSS_BITS, tiling.parts = 1 << ALONG_BITS;
@@ -42,8 +28,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const System system(systems, flat);
   Partition partition = {Partition::place(systems, tiling, flat, tiling.along(), memory)};
   partition.load(system);
-  if (ALONG_BITS >= 6 && ahead && tiling.along() == 0 && flat + ahead < systems.count)
-    prefetch(systems, flat + ahead);
   const Link first = partition.eliminate(tiling.pivot_floor);
   if (ACCESS == STAGED) __syncthreads();
   ring.put(THREADS + me, first);

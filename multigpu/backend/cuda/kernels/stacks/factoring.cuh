@@ -27,21 +27,34 @@ struct Elimination : Rows<ROWS, COLUMNS> {
     UNROLLED(r, SLOTS) place[r] = this->exists(team, r) ? this->index(team, r) : -1;
   }
 
+  // The member that holds a row, and for each of this lane's slots whether that row is in it.
+  struct Found {
+    int holder;
+    bool mine[SLOTS];
+  };
+  __device__ Found find(const Team& team, int wanted) const {
+    Found row;
+    bool any = false;
+    UNROLLED(r, SLOTS) any |= row.mine[r] = place[r] == wanted;
+    row.holder = __ffs(team.ballot(any)) - 1;
+    return row;
+  }
+  // In its holder, this is the row's entry j.
+  __device__ Scalar own(const Found& row, int j) const {
+    Scalar x = at[0][j];
+    UNROLLED_FROM(r, 1, SLOTS)
+      if (row.mine[r]) x = at[r][j];
+    return x;
+  }
+
   // This leaves L and U in the rows. `diagonal(k, pivot, its inverse, whether it was swapped)`
   // gives what takes the pivot's place.
   template <int STEPS, bool EXACT, class Diagonal>
   __device__ void run(const Team& team, Diagonal diagonal) {
     UNROLLED(k, STEPS) {
       const int winner = choose<EXACT>(team, k);
-      bool mine[SLOTS], any = false;
-      UNROLLED(r, SLOTS) any |= mine[r] = place[r] == winner;
-      const int holder = __ffs(team.ballot(any)) - 1;
-      const auto of_pivot_row = [&](int j) {
-        Scalar x = at[0][j];
-        UNROLLED(r, SLOTS)
-          if (r && mine[r]) x = at[r][j];
-        return team.from(x, holder);
-      };
+      const Found row = find(team, winner);
+      const auto of_pivot_row = [&](int j) { return team.from(own(row, j), row.holder); };
       const Scalar pivot = of_pivot_row(k);
       const Scalar inverse = EXACT ? reciprocal(pivot) : quick_reciprocal(pivot);
       const Scalar kept = diagonal(k, pivot, inverse, winner != k);
@@ -49,10 +62,10 @@ struct Elimination : Rows<ROWS, COLUMNS> {
 
       Scalar multiplier[SLOTS];
       UNROLLED(r, SLOTS) {
-        place[r] = mine[r] ? k : place[r] == k ? winner : place[r];
+        place[r] = row.mine[r] ? k : place[r] == k ? winner : place[r];
         if (EXACT) sound &= place[r] <= k || magnitude(at[r][k]) <= magnitude(pivot);
         multiplier[r] = place[r] > k ? at[r][k] * inverse : Scalar(0);
-        if (place[r] >= k) at[r][k] = mine[r] ? kept : multiplier[r];
+        if (place[r] >= k) at[r][k] = row.mine[r] ? kept : multiplier[r];
       }
       UNROLLED_FROM(j, k + 1, COLUMNS) {
         const Scalar u = of_pivot_row(j);

@@ -1,9 +1,52 @@
 // Products of M x K and K x N matrices. A team is ACROSS lanes wide, and each lane sums a block.
+// With CHAIN they are square, and a team multiplies up a short sequence of them.
 #include "stacks/teams.cuh"
 
 constexpr int DOWN = LANES / ACROSS;
 constexpr int HEIGHT = (M + DOWN - 1) / DOWN, WIDTH = (N + ACROSS - 1) / ACROSS;
 
+// Blocks that pass the edge repeat the last row or column. `c` may share memory with `a` or `b`.
+__device__ inline void multiply(const Team& team, Tile<M, K>& a, Tile<K, N>& b, Tile<M, N>& c,
+                                Real& size) {
+  const auto row = [&](int r) {
+    const int i = r * DOWN + team.member / ACROSS;
+    return M % DOWN ? min(i, M - 1) : i;
+  };
+  const auto column = [&](int s) {
+    const int j = team.member % ACROSS * WIDTH + s;
+    return N % ACROSS ? min(j, N - 1) : j;
+  };
+  Scalar sums[HEIGHT][WIDTH];
+  UNROLLED(r, HEIGHT)
+    UNROLLED(s, WIDTH) sums[r][s] = Scalar(0);
+#pragma unroll 4
+  for (int k = 0; k < K; ++k)
+    UNROLLED(r, HEIGHT) {
+      const Scalar x = a(row(r), k);
+      UNROLLED(s, WIDTH) sums[r][s] = multiply_add(x, b(k, column(s)), sums[r][s]);
+    }
+  __syncwarp();
+  UNROLLED(r, HEIGHT)
+    UNROLLED(s, WIDTH) size += magnitude(c(row(r), column(s)) = sums[r][s]);
+}
+
+#if CHAIN
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    chain(const __grid_constant__ Batch batch, Operand steps, Index count, Scalar* out) {
+  __shared__ Tile<N, N> factors[WARPS][TEAMS], products[WARPS][TEAMS];
+  const Team team(batch);
+  if (team.is_idle()) return;
+  auto& product = products[team.warp][team.number];
+  load(team, steps, products[team.warp]);
+  for (int t = 1; t < count; ++t) {
+    steps.base += steps.block;
+    load(team, steps, factors[team.warp]);
+    Real unused = 0;
+    multiply(team, factors[team.warp][team.number], product, product, unused);
+  }
+  store<N, N>(team, out, [&](int t, int i, int j) { return products[team.warp][t](i, j); });
+}
+#else
 union Tiles {
   struct {
     Tile<M, K> a[TEAMS];
@@ -21,31 +64,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   Tiles& tiles = all_tiles[team.warp];
   load(team, left, tiles.given.a);
   load(team, right, tiles.given.b);
-
-  // Blocks that pass the edge repeat the last row or column.
-  const auto row = [&](int r) {
-    const int i = r * DOWN + team.member / ACROSS;
-    return M % DOWN ? min(i, M - 1) : i;
-  };
-  const auto column = [&](int c) {
-    const int j = team.member % ACROSS * WIDTH + c;
-    return N % ACROSS ? min(j, N - 1) : j;
-  };
-  Scalar sums[HEIGHT][WIDTH];
-  UNROLLED(r, HEIGHT)
-    UNROLLED(c, WIDTH) sums[r][c] = Scalar(0);
-#pragma unroll 4
-  for (int k = 0; k < K; ++k)
-    UNROLLED(r, HEIGHT) {
-      const Scalar a = tiles.given.a[team.number](row(r), k);
-      UNROLLED(c, WIDTH)
-        sums[r][c] = multiply_add(a, tiles.given.b[team.number](k, column(c)), sums[r][c]);
-    }
-  __syncwarp();
-
   Real size = 0;
-  UNROLLED(r, HEIGHT)
-    UNROLLED(c, WIDTH) size += magnitude(tiles.c[team.number](row(r), column(c)) = sums[r][c]);
+  multiply(team, tiles.given.a[team.number], tiles.given.b[team.number], tiles.c[team.number],
+           size);
   team.doubt_unless(is_finite(size));
   store<M, N>(team, out, [&](int t, int i, int j) { return tiles.c[t](i, j); });
 }
+#endif

@@ -15,6 +15,8 @@ struct Work {
 
 // These are the values of `Read` in fused/blocked.py.
 enum { WHOLE, UPPER, UNIT_UPPER, SYMMETRIC, HERMITIAN };
+// Single precision has little range to spare, so it has twelve probes, and a small margin.
+constexpr Real MARGIN = IS_DOUBLE ? PROBE_MARGIN : 4;
 typedef Scalar Square[WIDTH][WIDTH + PER_PACKET];
 
 // This fills the workspace, and notes each matrix's 1-norm. Without b, its `k` columns are the
@@ -226,10 +228,9 @@ extern "C" __global__ void __launch_bounds__(256)
           out[(reversed ? work.n - 1 - top - r : top + r) * k + side] = x[r];
       }
     }
-    const bool sound =
-        side >= k || inverse
-            ? is_well_conditioned(norms[blockIdx.x], inverse ? sum : sum * PROBE_MARGIN)
-            : is_finite(sum);
+    const bool sound = side >= k || inverse
+                           ? is_well_conditioned(norms[blockIdx.x], inverse ? sum : sum * MARGIN)
+                           : is_finite(sum);
     if (!sound) batch.doubt(blockIdx.x);
   }
 }

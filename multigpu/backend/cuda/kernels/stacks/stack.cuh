@@ -46,7 +46,7 @@ __device__ inline bool is_safe_side(Real size) {
 
 // Entries are spread evenly between -2 and 2.
 __device__ inline Real probe_entry(int probe, int i) {
-  unsigned bits = (i * PROBES + probe + 1) * 0x9e3779b9u;
+  unsigned bits = (i * 16 + probe + 1) * 0x9e3779b9u;
   bits = (bits ^ bits >> 15) * 0x85ebca6bu;
   return Real(int(bits ^ bits << 13)) * Real(0x1p-30);
 }
