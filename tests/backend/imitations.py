@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import pkgutil
 import sys
+from operator import attrgetter
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -142,6 +143,6 @@ def load_on_host(monkeypatch, name, bindings, **neighbours):
         setattr(cupy, function, lambda *given, make=make: make(*given).view(DeviceArray))
     package = MagicMock(**neighbours)
     imports = {"cupy": cupy, "nvmath.bindings": bindings, "multigpu.backend.cuda": package}
-    for module in pkgutil.iter_modules(cuda.__path__):
-        imports[f"{cuda.__name__}.{module.name}"] = getattr(package, module.name)
+    for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}."):
+        imports[module.name] = attrgetter(module.name.removeprefix(f"{cuda.__name__}."))(package)
     return load(monkeypatch, name, imports)
