@@ -29,12 +29,13 @@ def compile_for(architecture: int, program: Program) -> str | None:
 
 
 def main() -> int:
-    # A program with code for one architecture is compiled for both, and the others take turns.
-    old, new = (list(every_program(tensor=tensor)) for tensor in (False, True))
-    jobs = [(75, p) for p in old if "__CUDA_ARCH__" in p.source()]
-    jobs += [(90, p) for p in new if "__CUDA_ARCH__" in p.source()]
-    common = [p for p in new if "__CUDA_ARCH__" not in p.source()]
-    jobs += zip(cycle((75, 90, 90)), [*common, *some_programs()])
+    # The many variants of the band kernel and of the stacks' kernels take turns at each.
+    bands = (p for p in every_program(tensor=True) if p.file == "banded.cu")
+    jobs = list(zip(cycle((75, 90, 90)), bands))
+    jobs += zip(cycle((75, 90, 90)), some_programs())
+    for architecture in (75, 90):
+        others = (p for p in every_program(tensor=architecture == 90) if p.file != "banded.cu")
+        jobs += [(architecture, program) for program in others]
     with ProcessPoolExecutor() as pool:
         failures = [log for log in pool.map(compile_for, *zip(*jobs, strict=True)) if log]
     print(*failures, sep="\n")

@@ -15,10 +15,9 @@ from tests.support import eventually, solves, stored_keys
 
 
 def test_a_short_campaign_of_kills(square):
-    of_earlier_tests = stored_keys(square)
     cells = faults.tally(square, 4, ["LDL", "tridiagonal", "gmres", "save"])["cells"]
     assert int(cells[faults.RIGHT]) + int(cells[faults.LOST_AFTERWARDS]) == 4, cells
-    assert eventually(lambda: stored_keys(square) <= of_earlier_tests), stored_keys(square)
+    assert eventually(lambda: not stored_keys(square)), stored_keys(square)
 
 
 def test_a_campaign_that_checks_no_answer_fails(square, monkeypatch):
