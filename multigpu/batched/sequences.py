@@ -23,6 +23,7 @@ from multigpu.runtime.monitoring.telemetry import flops_in, named
 _SLICE_BYTES = 2**28
 """No more exponentials than this are stored at once."""
 _RUN = 16
+"""So many steps are multiplied one after another, and the runs side by side."""
 
 
 def ordered_product(a: Any, *, cumulative: bool = False) -> Array:

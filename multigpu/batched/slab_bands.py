@@ -34,13 +34,10 @@ def check_uncut(slab: Slab, shape: tuple[int, ...], axis: int, *, is_first_of_b:
 
 def own_rows(slab: Slab, name: str, diagonal: Array, offset: int) -> Array:
     """Return the slab's part of a diagonal, which may be given whole, and then short too."""
-    if len(diagonal) not in (slab.total, slab.total - abs(offset)) or len(diagonal) in (
-        1,
-        slab.height,
-    ):
-        if len(diagonal) != 1:
-            check_height(slab, name, len(diagonal))
+    if len(diagonal) in (1, slab.height):
         return diagonal
+    if len(diagonal) not in (slab.total, slab.total - abs(offset)):
+        check_height(slab, name, len(diagonal))
     missing = (slab.total - len(diagonal)) * (offset < 0)
     rows = np.clip(np.arange(slab.rows.start, slab.rows.stop) - missing, 0, len(diagonal) - 1)
     return diagonal[rows] if len(diagonal) < slab.total else diagonal[slab.rows]
@@ -66,13 +63,14 @@ def solve_transposed(
 ) -> Array:
     """The ranks trade their slabs for shares of the longest other axis, and then trade back."""
     backend, rank, count = slab.backend, slab.communicator.rank, len(slab.sizes)
-    xp, axis = backend.xp, 1 + int(np.argmax((*shape[1:], 0)))
+    xp = backend.xp
     if len(shape) == 1:
         whole = (
             slab.joined(xp.broadcast_to(on_device(backend, x, options.dtype), shape))
             for x in operands
         )
         return solve_block(backend, (0,), options, *whole)[slab.rows]
+    axis = 1 + int(np.argmax(shape[1:]))
     shares = spans(shape[axis] // count + (r < shape[axis] % count) for r in range(count))
 
     def whole_systems(x: Array) -> Array:

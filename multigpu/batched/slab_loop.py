@@ -14,8 +14,8 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.batched.slab import Slab, current_slab
+from multigpu.batched.spreading import Outcome, take
 from multigpu.runtime.comm.communicator import Communicator
-from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.data.regions import (
     Pieces,
     Region,
@@ -82,15 +82,6 @@ class _Summary(NamedTuple):
     warnings: dict[type[Warning], str]
 
 
-@dataclass
-class _Finished(DevicePayload):
-    slabs: list[Array]
-    summary: _Summary
-
-    def arrays(self) -> Iterable[Array]:
-        return self.slabs
-
-
 def on_workers(executor: Executor, loop: Loop, operands: list[Array]) -> list[Any]:
     """Return the parts of the last state."""
     cut = {i: x for i, x in zip(loop.places, operands, strict=True) if i < loop.count}
@@ -131,13 +122,14 @@ def on_workers(executor: Executor, loop: Loop, operands: list[Array]) -> list[An
         plan.reserve(needs)
 
         ranks = list(zip(plan.loop(_run, args), workers, strict=True))
-        handles = [plan.call(_summary, outcome, on=worker, work=None) for outcome, worker in ranks]
+
+        def taken(index: int | None) -> list[Any]:
+            return [plan.call(take, outcome, index, on=w, work=None) for outcome, w in ranks]
+
+        handles = taken(None)
         grids = [(sizes, *zip(shape[1:])) for shape in shapes]
         for k, chunks in enumerate(grids):
-            slabs = [
-                plan.call(_slab, outcome, k, on=worker, work=None) for outcome, worker in ranks
-            ]
-            handles += plan.as_chunks(slabs, chunks)
+            handles += plan.as_chunks(taken(k), chunks)
         stored = plan.finish(handles)
         if operation := current.get():
             operation.planned += flops
@@ -174,7 +166,7 @@ def _run(
     sizes: tuple[int, ...],
     kinds: list[tuple[tuple[int, ...], DType]],
     pieces: list[list[Pieces]],
-) -> _Finished:
+) -> Outcome:
     """The slabs are copies, since a step may overwrite them and the run may start again."""
     slab, pairs = Slab(backend, communicator, sizes), zip(pieces, kinds, strict=True)
     state, fields = loop.arguments([assemble(backend, some, *kind, False) for some, kind in pairs])
@@ -203,20 +195,10 @@ def _run(
     # A copy holds no more memory than it needs, which a view or a recycled array might.
     slabs = [backend.asarray(x).copy("K") for x in parts if np.ndim(x)]
     ends = [x.dtype if np.ndim(x) else x if np.isscalar(x) else to_host(x)[()] for x in parts]
-    return _Finished(slabs, _Summary(ends, warnings))
+    return Outcome(slabs, _Summary(ends, warnings))
 
 
 def _shapes(state: Any) -> Any:
     if isinstance(state, tuple | list):
         return [_shapes(x) for x in state]
     return () if np.isscalar(state) else getattr(state, "shape", type(state).__name__)
-
-
-@named("take")
-def _summary(backend: Backend, outcome: _Finished) -> _Summary:
-    return outcome.summary
-
-
-@named("take")
-def _slab(backend: Backend, outcome: _Finished, k: int) -> Array:
-    return outcome.slabs[k]

@@ -10,10 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from multigpu.backend.fused_protocol import Triangle
-from multigpu.backend.protocol import (
-    Array,
-    Trans,
-)
+from multigpu.backend.protocol import Array, Trans
 from multigpu.batched import stacks
 from multigpu.batched.probes import warn_if_ill_conditioned
 from multigpu.batched.spreading import Each, over_stack
