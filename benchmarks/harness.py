@@ -96,6 +96,13 @@ def row(work: str, ours: Timing, peer: str | None, theirs: Timing | None, **more
     return line
 
 
+def row_beside_fastest(work: str, ours: Timing, peers: dict[str, Timing]) -> dict:
+    """The fastest peer is the row's own, and the others are in its note."""
+    fastest, *others = sorted(peers, key=lambda name: peers[name].median)
+    note = ", ".join(f"{name}: {peers[name].median * 1e3:.3g} ms" for name in others)
+    return row(work, ours, fastest, peers[fastest], note=note)
+
+
 def machine(device: str) -> dict[str, Any]:
     packages = "numpy", "scipy", "dask", "dask-cuda", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax"
     installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}

@@ -11,7 +11,7 @@ import numpy as np
 
 import multigpu as mg
 from benchmarks import banded
-from benchmarks.harness import Timing, free_gpu_memory, measure, row, settle
+from benchmarks.harness import Timing, free_gpu_memory, measure, row, row_beside_fastest, settle
 from benchmarks.stacks import libraries, normal
 from tests.support import adjoint, precise_expm, relative_error, wide
 
@@ -33,9 +33,7 @@ def _beside_peers(
 
         timings[name] = measure(run, error, repeats=3)
         free_gpu_memory()
-    fastest, *others = sorted(timings, key=lambda name: timings[name].median)
-    note = ", ".join(f"{name}: {timings[name].median * 1e3:.3g} ms" for name in others)
-    return row(work, own, fastest, timings[fastest], note=note)
+    return row_beside_fastest(work, own, timings)
 
 
 def _in_pairs(expm: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -14,7 +14,7 @@ import cupyx.scipy.linalg
 import numpy as np
 
 import multigpu as mg
-from benchmarks.harness import Timing, free_gpu_memory, measure, row
+from benchmarks.harness import Timing, free_gpu_memory, measure, row_beside_fastest
 from tests.support import adjoint, relative_error, wide
 
 STACK_BYTES = 2**29
@@ -149,24 +149,20 @@ def _timed(
     return measure(run, error, repeats=3 if routine.iterates else 7)
 
 
-def compare(
-    name: str, n: int, dtype: str, nbytes: int = STACK_BYTES, peers: Sequence[str] = ()
-) -> dict:
+def compare(name: str, n: int, dtype: str, nbytes: int = STACK_BYTES) -> dict:
     routine, count = ROUTINES[name], max(nbytes // (n * n * np.dtype(dtype).itemsize), 1)
     given = operands(routine, n, dtype, count)
     last = [wide(x[-_CHECKED:]) for x in given]
     ours, timings = _timed(routine, getattr(mg, name), [given], last), {}
     edges = np.linspace(0, count, 1 + -(-count // routine.at_once)).astype(int).tolist()
-    for peer in peers or libraries():
+    for peer in libraries():
         if function := _peer(name, peer):
             convert = libraries()[peer][1]
             slices = [[convert(x[i:j].copy()) for x in given] for i, j in pairwise(edges)]
             timings[peer] = _timed(routine, function, slices, last)
             del slices
             free_gpu_memory()
-    fastest, *others = sorted(timings, key=lambda peer: timings[peer].median)
-    note = ", ".join(f"{peer}: {timings[peer].median * 1e3:.3g} ms" for peer in others)
-    return row(f"{name}, {n}×{n}", ours, fastest, timings[fastest], note=note)
+    return row_beside_fastest(f"{name}, {n}×{n}", ours, timings)
 
 
 def _first_call(name: str, n: int, dtype: str) -> None:
