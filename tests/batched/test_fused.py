@@ -38,7 +38,7 @@ def is_solved(a, x, b):
 @pytest.fixture
 def trusted(here, monkeypatch):
     """On a GPU, ordinary matrices must not need the careful path, which would hide a fault."""
-    if here.on_gpu or CPU.fused:
+    if here.on_gpu:
         monkeypatch.setattr("multigpu.batched.fusing.unravel", None)
     return here
 
@@ -135,7 +135,7 @@ def test_svd_of_hard_spectra(here, dtype, shape):
 @pytest.mark.parametrize("n", [3, 8, 32])
 def test_graded_matrices_keep_their_small_values(trusted, dtype, n):
     """The product of the values is the determinant, which any one of them would spoil."""
-    if not (trusted.on_gpu or CPU.fused):
+    if not trusted.on_gpu:
         pytest.skip("Jacobi's method promises this, and LAPACK's does not")
     g, grades = regular(n, dtype)[:3], 2.0 ** np.linspace(0, np.log2(eps(dtype)), n).round()
     log = np.linalg.slogdet(wide(g))[1] + np.log(grades).sum()

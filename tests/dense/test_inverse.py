@@ -14,6 +14,22 @@ def test_inverses(place, dtype, block):
     assert is_near(mg.Cholesky(place.put(a), block=block).inv(), np.linalg.inv(wide(a)), dtype)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "block"),
+    [((21, 12), float, 8), ((12, 21), complex, 8), ((9, 9), np.float32, None)],
+)
+def test_pseudo_inverse_norms_and_determinant_of_one_matrix(place, shape, dtype, block):
+    a = random(shape, dtype)
+    assert is_near(mg.pinv(place.put(a), block=block), np.linalg.pinv(wide(a)), dtype)
+    for order in ("fro", 1, 2, np.inf):
+        found = mg.norm(place.put(a), ord=order, block=block)
+        assert found.dtype == a.real.dtype
+        assert found == pytest.approx(np.linalg.norm(wide(a), order), rel=32 * eps(dtype))
+    square = a[:9, :9] + 3 * np.eye(9, dtype=dtype)
+    found = mg.det(place.put(square), block=block)
+    assert found == pytest.approx(np.linalg.det(wide(square)), rel=200 * eps(dtype))
+
+
 @pytest.mark.parametrize("trans", ["N", "C"])
 def test_more_right_hand_sides_than_rows(place, trans):
     a, b = random((45, 45)), random((45, 70), complex, seed=1)
