@@ -110,9 +110,12 @@ def _along_time(a: Array, start: Array | None, *, exponentiate: bool, cumulative
     operands, (t, n, _) = [a] if start is None else [a, start], a.shape[-3:]
     k, flops = operands[-1].shape[-1], 2 * n**3 * (1 + NOMINAL_PRODUCTS * exponentiate)
     function = _running if cumulative else _total
+    operation = "propagate" if exponentiate else "ordered_product"
     if not any(map(is_dask, operands)):
         result = t if cumulative else 1, n, k
-        x = lazily_over_stack(function, operands, exponentiate, result=result, flops=t * flops)
+        x = lazily_over_stack(
+            function, operands, exponentiate, result=result, flops=t * flops, operation=operation
+        )
         return x if cumulative else x[..., 0, :, :]
 
     executor, dtype = executor_of(*operands), common_dtype(*operands)
@@ -125,8 +128,7 @@ def _along_time(a: Array, start: Array | None, *, exponentiate: bool, cumulative
     def mapped(of_chunk: Any, sizes: Any, steps: float, *blocks: Array, first: bool) -> Array:
         """Each chunk of the result has come from about so many `steps` for each of its own."""
         return map_chunks(
-            "propagate" if exponentiate else "ordered_product",
-            OfBlocks(of_chunk, 3, dtype), blocks, (exponentiate and first,),
+            operation, OfBlocks(of_chunk, 3, dtype), blocks, (exponentiate and first,),
             chunks=tuple(sizes), dtype=dtype,
             flops_per_entry=flops_in(dtype, steps * flops * first / max(n * sizes[-1][0], 1)),
         )  # fmt: skip

@@ -139,12 +139,16 @@ def lazily_over_stack(
     *options: object,
     result: tuple[int, ...],
     flops: float,
+    operation: str | None = None,
 ) -> Array:
-    """As `over_stack`, for one result. Each operand has as many trailing axes as that."""
+    """As `over_stack`, for one result. Each operand has as many trailing axes as that.
+
+    Traces call the work `operation`, or else by the function's task name.
+    """
     core, dtype = len(result), common_dtype(*operands)
     batch = np.broadcast_shapes(*(x.shape[:-core] for x in operands))
     return map_batch(
-        task_name(function),
+        operation or task_name(function),
         OfBlocks(function, core, dtype),
         [with_axes(x, len(batch) + core) for x in operands],
         options,

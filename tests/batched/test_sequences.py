@@ -13,6 +13,15 @@ def running_products(a):
     return out
 
 
+@pytest.mark.parametrize("cumulative", [False, True])
+def test_a_trace_names_the_call_that_was_made(here, cumulative):
+    a = here.put(random((5, 3, 3)))
+    with mg.trace() as t:
+        mg.propagate(a, cumulative=cumulative)
+        mg.ordered_product(a, cumulative=cumulative)
+    assert list(t.to_frame().operation) == ["propagate", "ordered_product"]
+
+
 @pytest.mark.parametrize(("t", "n"), [(1, 3), (2, 1), (13, 4), (64, 3), (291, 8), (7, 40)])
 def test_later_steps_act_later(here, dtype, t, n):
     a, state = random((2, 3, t, n, n), dtype) / (2 * n), random((3, n), dtype, 1)
