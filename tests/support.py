@@ -1,5 +1,6 @@
 """Matrices to test with, and measures of error."""
 
+import gc
 import time
 
 import numpy as np
@@ -71,6 +72,12 @@ def solves(seed=0):
 def stored_keys(cluster):
     held = cluster.client.run(lambda dask_worker: list(dask_worker.state.tasks))
     return {key for keys in held.values() for key in keys}
+
+
+def start_empty(cluster):
+    """An error that an earlier test caught may still hold its arrays on a shared cluster."""
+    gc.collect()
+    assert eventually(lambda: not stored_keys(cluster)), stored_keys(cluster)
 
 
 def used_memory(cluster):

@@ -1,6 +1,5 @@
 """Kills at seeded random moments, late workers, several callers at once, and a broken GPU."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -12,12 +11,11 @@ import pytest
 import multigpu as mg
 from benchmarks import faults
 from benchmarks.fault_jobs import jobs, on_host
-from tests.support import eventually, solves, stored_keys
+from tests.support import eventually, solves, start_empty, stored_keys
 
 
 def test_a_short_campaign_of_kills(square):
-    gc.collect()  # An error that an earlier test caught may still hold its arrays on this cluster.
-    assert eventually(lambda: not stored_keys(square)), stored_keys(square)
+    start_empty(square)
     cells = faults.tally(square, 4, ["LDL", "tridiagonal", "gmres", "save"])["cells"]
     assert int(cells[faults.RIGHT]) + int(cells[faults.LOST_AFTERWARDS]) == 4, cells
     assert eventually(lambda: not stored_keys(square)), stored_keys(square)

@@ -27,6 +27,7 @@ from tests.support import (
     eventually,
     random,
     solves,
+    start_empty,
     stored_keys,
     used_memory,
 )
@@ -116,8 +117,7 @@ def test_running_out_of_memory_in_a_task(cluster):
 @contextmanager
 def watching_memory(cluster):
     """Yields a check that the memory comes back by itself, with the cycle collectors off."""
-    gc.collect()
-    assert eventually(lambda: not stored_keys(cluster))
+    start_empty(cluster)
     time.sleep(0.2)
     cluster.client.run(gc.collect)
     before = used_memory(cluster)

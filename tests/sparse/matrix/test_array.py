@@ -1,4 +1,3 @@
-import gc
 import pickle
 import tracemalloc
 
@@ -13,7 +12,7 @@ import multigpu as mg
 from multigpu.backend.cpu.backend import CpuBackend
 from multigpu.backend.protocol import Memory
 from tests.sparse.matrices import arrow, is_close, is_same, on_host, ours, poisson, scattered
-from tests.support import eventually, random, stored_keys
+from tests.support import eventually, random, start_empty, stored_keys
 from tests.work import beyond_memory, lines_run
 
 
@@ -228,8 +227,7 @@ def test_a_product_moves_only_the_halo(team):
 
 
 def test_dropping_an_array_frees_its_blocks(cluster):
-    gc.collect()
-    assert eventually(lambda: not stored_keys(cluster))
+    start_empty(cluster)
     a = mg.sparse.asarray(poisson(8))
     assert "entries 288" in repr(a)
     mg.sparse.solve(a.T, np.ones(64), preconditioner=mg.sparse.ilu0(a))
