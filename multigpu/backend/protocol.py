@@ -146,6 +146,19 @@ class Breakdown(NamedTuple):
     pivot: int
 
 
+GROWTH_BITS = 10
+"""A solution has grown if its rounding error, times 2 to this power, exceeds its right-hand side
+once the rows are scaled alike. Its residual then says little."""
+
+
+class Findings(NamedTuple):
+    """What a solver noticed in a batch of band systems."""
+
+    breakdown: Breakdown | None = None
+    grown: Array = ()
+    """On the host, ascending flat indices that include every solution which has grown."""
+
+
 class Svd(NamedTuple):
     """Of a stack. `u` and `vh` are None unless they were asked for."""
 
@@ -332,10 +345,10 @@ class Backend(Protocol):
     def matmul_stack(self, a: Array, b: Array) -> Array:
         """The products of stacks of one dtype that broadcast. NaN and infinity just spread."""
 
-    def solve_banded(self, problem: Banded, *, out: Array) -> Breakdown | None:
+    def solve_banded(self, problem: Banded, *, out: Array) -> Findings:
         """Solve a batch that is not empty. Singular and non-finite systems give NaN."""
 
-    def solve_general_bands(self, problem: GeneralBands) -> tuple[Array, Breakdown | None]:
+    def solve_general_bands(self, problem: GeneralBands) -> tuple[Array, Findings]:
         """As `solve_banded`, but it returns the solutions too."""
 
     def matmul_tridiagonal(self, problem: Banded, *, out: Array) -> None:

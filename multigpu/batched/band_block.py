@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from multigpu.backend.protocol import Array, Backend, Banded, Breakdown, DType
+from multigpu.backend.protocol import Array, Backend, Banded, Breakdown, DType, Findings
+from multigpu.batched import sensitivity
 from multigpu.batched.chunk import on_device
 from multigpu.errors import SingularMatrixError
 
@@ -31,7 +33,7 @@ def solve_block(
 ) -> Array:
     dtype, axis, periodic, raises = options
     *diagonals, b = placed(backend, operands, dtype)
-    x, breakdown = solve_on_device(backend, diagonals, b, axis, periodic=periodic)
+    x, breakdown = solve_and_judge(backend, diagonals, b, axis, periodic=periodic)
     if breakdown and raises:
         raise singular(breakdown, x.shape, axis, origin)
     return x
@@ -55,11 +57,51 @@ def solve_on_device(
     *,
     periodic: bool = False,
     tolerance: float | None = None,
-) -> tuple[Array, Breakdown | None]:
+) -> tuple[Array, Findings]:
     if not (x := result_for(backend, diagonals, b, axis)).size:
-        return x, None
+        return x, Findings()
     tolerance = tolerance or singular_tolerance(x.shape[axis], b.dtype)
     return x, backend.solve_banded(Banded(diagonals, b, axis, periodic, tolerance), out=x)
+
+
+def solve_and_judge(
+    backend: Backend, diagonals: Sequence[Array], b: Array, axis: int, *, periodic: bool = False
+) -> tuple[Array, Breakdown | None]:
+    """Solve, and find the first singular system, whether its pivots or its solution show it."""
+    x, (breakdown, grown) = solve_on_device(backend, diagonals, b, axis, periodic=periodic)
+    if not len(grown):
+        return x, breakdown
+    xp = backend.xp
+    lines, *diagonals = (xp.moveaxis(v, axis, -1) for v in (x, *diagonals))
+    batch = lines.shape[:-1]
+
+    def respond(chosen: Array, rounding: Array) -> Array:
+        own = [sensitivity.picked(xp, v, batch, chosen) for v in diagonals]
+        errors = sensitivity.probes(xp, moduli_times(xp, own, rounding, periodic=periodic))
+        own = [v[None] for v in own]
+        return solve_on_device(backend, own, errors.astype(x.dtype), 2, periodic=periodic)[0]
+
+    found = sensitivity.first_singular(xp, grown, batch, lines[..., None], respond)
+    return x, earliest(breakdown, found)
+
+
+def earliest(*found: Breakdown | None) -> Breakdown | None:
+    return min(filter(None, found), default=None)
+
+
+def moduli_times(
+    xp: ModuleType, diagonals: Sequence[Array], x: Array, *, periodic: bool = False
+) -> Array:
+    """Return |A| x, for systems along the last axis."""
+    out, n = xp.zeros_like(x), x.shape[-1]
+    for k, diagonal in enumerate(diagonals, start=-(len(diagonals) // 2)):
+        if periodic:
+            out += xp.abs(diagonal) * xp.roll(x, -k, -1)
+        elif (inside := n - abs(k)) > 0:
+            head, tail = slice(inside), slice(-inside, None)
+            rows, columns = (tail, head) if k < 0 else (head, tail)
+            out[..., rows] += xp.abs(diagonal[..., rows]) * x[..., columns]
+    return out
 
 
 def result_for(backend: Backend, diagonals: Sequence[Array], b: Array, axis: int) -> Array:

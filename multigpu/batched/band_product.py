@@ -11,7 +11,7 @@ from multigpu.backend.protocol import Array, Backend, Banded
 from multigpu.batched.band_block import Options, placed, result_for
 from multigpu.batched.chunk import on_device
 from multigpu.batched.lazy import map_chunks
-from multigpu.batched.spike import in_pieces
+from multigpu.batched.spike_graph import in_pieces
 from multigpu.runtime.execution.plan import Chunks
 from multigpu.runtime.monitoring.telemetry import flops_in, named
 

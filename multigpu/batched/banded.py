@@ -16,7 +16,7 @@ from multigpu.batched.band_block import Options, solve_block
 from multigpu.batched.band_product import FLOPS, multiply_block, multiply_in_pieces
 from multigpu.batched.lazy import common_chunks, map_batch
 from multigpu.batched.slab import current_slab
-from multigpu.batched.spike import solve_in_pieces
+from multigpu.batched.spike_graph import solve_in_pieces
 from multigpu.runtime.data.operands import (
     as_operand,
     check_choice,

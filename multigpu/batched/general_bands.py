@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
 
 from multigpu.backend.protocol import Array, GeneralBands
-from multigpu.batched.band_block import singular_tolerance, solve_on_device
+from multigpu.batched import sensitivity
+from multigpu.batched.band_block import earliest, singular_tolerance, solve_and_judge
 from multigpu.batched.chunk import Chunk
 from multigpu.batched.slab_bands import on_whole_rows
 from multigpu.batched.spreading import lazily_over_stack, with_axes
@@ -163,7 +165,7 @@ def _banded(chunk: Chunk, lower: int, upper: int, raises: bool, ab: Array, b: Ar
         ab[..., upper - d, max(d, 0) : n + min(d, 0), None] if -lower <= d <= upper else zero
         for d in range(-reach, reach + 1)
     ]
-    x, breakdown = solve_on_device(chunk.backend, diagonals, b, b.ndim - 2)
+    x, breakdown = solve_and_judge(chunk.backend, diagonals, b, b.ndim - 2)
     if breakdown and raises:
         raise SingularMatrixError(breakdown.pivot, chunk.locate(breakdown.system // k))
     return x
@@ -185,7 +187,31 @@ def _solved(
 ) -> Array:
     tolerance = singular_tolerance(b.shape[-2], b.dtype)
     problem = GeneralBands(chunk.batch, parts, b, lower, upper, order, tolerance)
-    x, breakdown = chunk.backend.solve_general_bands(problem)
-    if breakdown and raises:
-        raise SingularMatrixError(breakdown.pivot, chunk.locate(breakdown.system))
+    xp, (x, (breakdown, grown)) = chunk.backend.xp, chunk.backend.solve_general_bands(problem)
+
+    def respond(chosen: Array, rounding: Array) -> Array:
+        own = [sensitivity.picked(xp, part, chunk.batch, chosen, 2 + bool(order)) for part in parts]
+        some = problem._replace(batch=chosen.shape, parts=own)
+        errors = sensitivity.probes(xp, _moduli_times(xp, some, rounding)).astype(x.dtype)
+        changes, _ = chunk.backend.solve_general_bands(some._replace(b=errors.transpose(1, 2, 0)))
+        return changes.transpose(2, 0, 1)
+
+    found = earliest(breakdown, sensitivity.first_singular(xp, grown, chunk.batch, x, respond))
+    if found and raises:
+        raise SingularMatrixError(found.pivot, chunk.locate(found.system))
     return x
+
+
+def _moduli_times(xp: ModuleType, problem: GeneralBands, x: Array) -> Array:
+    """Return |A| x, for a flat batch."""
+    if m := problem.order:
+        x = x.reshape(len(x), -1, m, 1)
+        dl, d, du = map(xp.abs, problem.parts)
+        out = d @ x
+        out[:, 1:] += dl @ x[:, :-1]
+        out[:, :-1] += du @ x[:, 1:]
+        return out.reshape(len(x), -1)
+    out, terms, n = xp.zeros_like(x), xp.abs(problem.parts[0]) * x[:, None], x.shape[1]
+    for d in range(-problem.lower, problem.upper + 1):
+        out[:, max(-d, 0) : n - max(d, 0)] += terms[:, problem.upper - d, max(d, 0) : n + min(d, 0)]
+    return out

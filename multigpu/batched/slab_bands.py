@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from multigpu.backend.protocol import Array
-from multigpu.batched import spike
+from multigpu.batched import spike, spike_check
 from multigpu.batched.band_block import Options, solve_block
 from multigpu.batched.band_product import multiply_piece
 from multigpu.batched.chunk import on_device
@@ -53,9 +53,14 @@ def solve_tridiagonal(slab: Slab, options: Options, operands: Sequence[Array]) -
     backend, rank = slab.backend, slab.communicator.rank
     coupled = options.periodic or rank > 0, options.periodic or rank < len(slab.sizes) - 1
     piece = spike.solve_piece(backend, options, slab.total, coupled, *operands)
-    ties, vanished = (slab.gathered(piece.by_name[name]) for name in ("tie", "vanished"))
-    joined = spike.join_ties(backend, options, slab.sizes, (0,) * operands[-1].ndim, ties, vanished)
-    return spike.finish_piece(backend, 0, piece, spike.ends_of(backend, joined, rank))
+    whole = backend, options, slab.sizes, (0,) * operands[-1].ndim
+    joined = spike.join_ties(*whole, *(slab.gathered(piece.by_name[k]) for k in spike.TO_JOIN))
+    arguments = slab.total, rank, coupled, piece, spike.ends_of(backend, joined, rank)
+    finished = spike_check.finish_piece(backend, options, *arguments, *operands)
+    if "suspects" not in joined.by_name:
+        return finished.by_name["x"]
+    probes = (slab.gathered(finished.by_name[k]) for k in spike_check.TO_JUDGE)
+    return spike_check.result_of(backend, 0, finished, spike_check.judge(*whole, joined, *probes))
 
 
 def solve_transposed(

@@ -9,17 +9,13 @@ amplify errors, is condensed by rotations instead.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import List, Task, TaskRef
 
-from multigpu.backend.protocol import Array, Backend, Breakdown
+from multigpu.backend.protocol import GROWTH_BITS, Array, Backend, Breakdown
 from multigpu.backend.reducing import all_true, along, any_true, first_true, unravel
 from multigpu.batched import orthogonal
 from multigpu.batched.band_block import (
@@ -29,79 +25,28 @@ from multigpu.batched.band_block import (
     singular_tolerance,
     solve_on_device,
 )
-from multigpu.batched.lazy import chunked_like
-from multigpu.runtime.cluster.plugin import run_task
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.data.regions import spans
-from multigpu.runtime.execution.executor import executor_of
-from multigpu.runtime.execution.plan import Chunks, grid
-from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work, named, task_name
+from multigpu.runtime.monitoring.telemetry import named
 
+TO_JOIN = "tie", "vanished", "gain"
+"""These are the arrays of each piece that `join_ties` takes."""
 _LARGEST_SPIKES = 4
 """Of |v| + |w|. The residual grows in proportion; a dominant matrix stays below 1."""
 
 
 @dataclass
-class _Arrays(DevicePayload):
+class Arrays(DevicePayload):
     by_name: dict[str, Array]
 
     def arrays(self) -> Iterable[Array]:
         return self.by_name.values()
 
 
-def in_pieces(operands: Sequence[Array], chunks: Chunks, axis: int) -> list[Array]:
-    """Return (dl, d, du, b) as Dask arrays, with a chunk for each of these or one for all."""
-    executor, aligned = executor_of(*operands), []
-    for k, x in enumerate(operands):
-        own = list(chunks[axis])
-        if 1 < x.shape[axis] < sum(own):  # It lacks the entry that points outside.
-            own[-1 if k else 0] -= 1
-        aligned.append(chunked_like(executor, x, (*chunks[:axis], tuple(own), *chunks[axis + 1 :])))
-    return aligned
-
-
-def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options) -> Array:
-    """Lazily, for (dl, d, du, b) whose solution has these chunks."""
-    import dask.array as da
-
-    executor, axis = executor_of(*operands), options.axis
-    pieces, n = chunks[axis], sum(chunks[axis])
-    aligned = in_pieces(operands, chunks, axis)
-    token, edges = tokenize(*aligned, chunks, options), [spans(sizes) for sizes in chunks]
-    graph: dict[object, Task] = {}
-
-    def add(function: Any, place: tuple[int, ...], *args: object, work: Work = NO_WORK) -> TaskRef:
-        key = f"solve_tridiagonal_{task_name(function)}-{token}", *place
-        graph[key] = Task(key, run_task, Label.lazy("solve_tridiagonal"), work, function, *args)
-        return TaskRef(key)
-
-    for line in grid((*chunks[:axis], (n,), *chunks[axis + 1 :])):
-        places = [(*line[:axis], j, *line[axis + 1 :]) for j in range(len(pieces))]
-        solved = []
-        for j, place in enumerate(places):
-            blocks = [
-                TaskRef((x.name, *np.minimum(place, np.subtract(x.numblocks, 1)).tolist()))
-                for x in aligned
-            ]
-            coupled = options.periodic or j > 0, options.periodic or j < len(pieces) - 1
-            entries = math.prod(sizes[i] for sizes, i in zip(chunks, place, strict=True))
-            work = Work(flops=entries * 12, bytes=entries * 5 * options.dtype.itemsize)
-            solved.append(add(solve_piece, place, options, n, coupled, *blocks, work=work))
-        ties = List(*(add(_tie, place, piece) for place, piece in zip(places, solved, strict=True)))
-        origin = tuple(along[i].start for along, i in zip(edges, line, strict=True))
-        joined = add(_join, line, options, pieces, origin, ties)
-        for j, (place, piece) in enumerate(zip(places, solved, strict=True)):
-            add(finish_piece, place, axis, piece, add(ends_of, place, joined, j))
-
-    name = f"solve_tridiagonal_finish-{token}"
-    layers = HighLevelGraph.from_collections(name, graph, dependencies=aligned)
-    return da.Array(layers, name, chunks, meta=executor.meta(len(chunks), options.dtype))
-
-
 @named("piece")
 def solve_piece(
     backend: Backend, options: Options, n: int, coupled: tuple[bool, bool], *operands: Array
-) -> _Arrays:
+) -> Arrays:
     xp, axis = backend.xp, options.axis
     *diagonals, b = placed(backend, operands, options.dtype)
     g, _ = solve_on_device(backend, diagonals, b, axis)
@@ -120,26 +65,35 @@ def solve_piece(
         last_axis(coupling)[..., -side] = last_axis(outer)[..., -side]
         return last_axis(solve_on_device(backend, diagonals, coupling, axis)[0])
 
+    def gain() -> Array:
+        """Return how far the piece magnifies a random right-hand side of its rows' own size."""
+        weights = np.random.default_rng(0).uniform(-1, 1, m).astype(g.dtype)
+        side = diagonals[1] * xp.asarray(weights.reshape(m, *[1] * (g.ndim - 1 - axis)))
+        return along("max", xp.abs(solve_on_device(backend, diagonals, side, axis)[0]), axis)
+
     with np.errstate(all="ignore"):
+        gains = xp.broadcast_to(xp.maximum(gain(), 1), last_axis(g).shape[:-1]).copy()
         g, v, w = last_axis(g), spike(0), spike(1)
         tie = xp.zeros((2, 5, *g.shape[:-1]), g.dtype)
         for row, end in enumerate((0, -1)):
             tie[row, 0], tie[row, 1 + row] = v[..., end], 1
             tie[row, 3], tie[row, 4] = w[..., end], g[..., end]
         arrays = {"g": g, "v": v, "w": w, "tie": tie, "vanished": xp.full(g.shape[:-1], -1)}
+        arrays["gain"] = gains
 
         if not all_true(small := xp.abs(v) + xp.abs(w) <= _LARGEST_SPIKES):
             safe = along("all", small, -1)
             unsafe = xp.flatnonzero(~xp.broadcast_to(safe, g.shape[:-1]))
-            rows = _rows_of(xp, [last_axis(x) for x in (*diagonals, b)], g.shape, unsafe, coupled)
+            rows = rows_of(xp, [last_axis(x) for x in (*diagonals, b)], g.shape, unsafe, coupled)
             condensed = orthogonal.condense(xp, rows, singular_tolerance(n, g.dtype))
             tie.reshape(2, 5, -1)[:, :, unsafe] = condensed.tie
             arrays["vanished"].reshape(-1)[unsafe] = condensed.vanished
+            gains.reshape(-1)[unsafe] = np.inf
             arrays.update(unsafe=unsafe, rows=rows)
-    return _Arrays(arrays)
+    return Arrays(arrays)
 
 
-def _rows_of(
+def rows_of(
     xp: Any,
     operands: list[Array],
     shape: tuple[int, ...],
@@ -160,23 +114,6 @@ def _rows_of(
     return rows
 
 
-@named("tie")
-def _tie(backend: Backend, piece: _Arrays) -> _Arrays:
-    return _Arrays({name: piece.by_name[name] for name in ("tie", "vanished")})
-
-
-@named("join")
-def _join(
-    backend: Backend,
-    options: Options,
-    pieces: tuple[int, ...],
-    origin: tuple[int, ...],
-    parts: list[_Arrays],
-) -> _Arrays:
-    stacked = (backend.xp.stack([part.by_name[k] for part in parts]) for k in ("tie", "vanished"))
-    return join_ties(backend, options, pieces, origin, *stacked)
-
-
 def join_ties(
     backend: Backend,
     options: Options,
@@ -184,8 +121,12 @@ def join_ties(
     origin: tuple[int, ...],
     ties: Array,
     vanished: Array,
-) -> _Arrays:
-    """The first and the last unknown of each piece in turn, along axis 0."""
+    gains: Array,
+) -> Arrays:
+    """The first and the last unknown of each piece in turn, along axis 0.
+
+    If any solution may have grown, `suspects` has the flat indices of those systems.
+    """
     xp, n, rows = backend.xp, sum(pieces), spans(pieces)
     batch = ties.shape[3:]
     system = xp.zeros((6, 2 * len(pieces), *batch), options.dtype)
@@ -194,7 +135,7 @@ def join_ties(
 
     # The ties carry the rounding errors of whole pieces.
     tolerance = singular_tolerance(n, options.dtype)
-    x, breakdown = solve_on_device(
+    x, (breakdown, _) = solve_on_device(
         backend, list(system[:5]), system[5], 0, periodic=options.periodic, tolerance=tolerance
     )
     found = []
@@ -214,18 +155,23 @@ def join_ties(
     if found and options.raises:
         axis = options.axis
         raise singular(min(found), (*batch[:axis], n, *batch[axis:]), axis, origin)
-    return _Arrays({"x": x})
+    with np.errstate(all="ignore"):
+        peak, drive = (along("max", xp.abs(v), 0) for v in (x, system[5]))
+        risk = along("max", gains, 0) * (np.finfo(x.dtype).eps * 2**GROWTH_BITS)
+        suspect = xp.isfinite(peak) & ~((risk < 1) & (risk * _LARGEST_SPIKES * peak <= drive))
+    return Arrays({"x": x, "suspects": xp.flatnonzero(suspect)} if any_true(suspect) else {"x": x})
 
 
 @named("ends")
-def ends_of(backend: Backend, joined: _Arrays, j: int) -> _Arrays:
+def ends_of(backend: Backend, joined: Arrays, j: int) -> Arrays:
     x = joined.by_name["x"]
-    return _Arrays({"ends": backend.xp.stack([x[(2 * j + k) % len(x)] for k in range(-1, 3)])})
+    ends = backend.xp.stack([x[(2 * j + k) % len(x)] for k in range(-1, 3)])
+    return Arrays({**joined.by_name, "x": ends})
 
 
-@named("finish")
-def finish_piece(backend: Backend, axis: int, piece: _Arrays, around: _Arrays) -> Array:
-    xp, arrays, ends = backend.xp, piece.by_name, around.by_name["ends"]
+def expand_piece(backend: Backend, axis: int, piece: Arrays, ends: Array) -> Array:
+    """Return a piece's unknowns, from its `ends`: x[-1], x[0], x[m-1] and x[m]."""
+    xp, arrays = backend.xp, piece.by_name
     # In the solution's own axes, so that it keeps g's order in memory.
     g, v, w, before, after = (
         xp.moveaxis(x, -1, axis)

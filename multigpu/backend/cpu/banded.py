@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from multigpu.backend.cpu.general_bands import first_singular, slabs, solve_rows
+from multigpu.backend.cpu.general_bands import first_singular, has_grown, slabs, solve_rows
 from multigpu.backend.cpu.process import keep_temporaries
-from multigpu.backend.protocol import Array, Banded, Breakdown
+from multigpu.backend.protocol import Array, Banded, Breakdown, Findings
 
 _UNKNOWNS_AT_ONCE = 15 * 2**10
 """With a power of two, the rows of a transposed copy would compete for the same cache lines."""
@@ -18,7 +18,7 @@ _SYSTEMS_AT_ONCE = 24
 """Fewer tridiagonal systems than this do not fill the compiled loop's vector instructions."""
 
 
-def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
+def solve_banded(problem: Banded, *, out: Array) -> Findings:
     keep_temporaries()
     out, *operands = (
         np.moveaxis(x, problem.axis, -1)[None] for x in (out, *problem.diagonals, problem.b)
@@ -29,21 +29,24 @@ def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
     ]
     narrow = len(problem.diagonals) == 3 and not problem.periodic
     order = _folded_order(n) if problem.periodic else None
-    breakdown, start = None, 0
+    breakdown, grown, start = None, list[Array](), 0
     for these in slabs(batch, max(_SYSTEMS_AT_ONCE if narrow else 1, _UNKNOWNS_AT_ONCE // n)):
         *diagonals, b = (operand[these] for operand in operands)
         with np.errstate(all="ignore"):
-            x, doubt = _solve_narrow(diagonals, b) if narrow else _solve_wide(diagonals, b, order)
+            x, doubt, large = (
+                _solve_narrow(diagonals, b) if narrow else _solve_wide(diagonals, b, order)
+            )
             found = first_singular(x[:, :, None], doubt, problem.tolerance)
         if found and not breakdown:
             pivot = found.pivot if order is None else int(order[found.pivot])
             breakdown = Breakdown(start + found.system, pivot)
         out[these] = x.reshape(b.shape)
+        grown.append(large)
         start += len(x)
-    return breakdown
+    return Findings(breakdown, np.flatnonzero(np.concatenate(grown)))
 
 
-def _solve_narrow(diagonals: list[Array], b: Array) -> tuple[Array, Array]:
+def _solve_narrow(diagonals: list[Array], b: Array) -> tuple[Array, Array, Array]:
     from multigpu.backend.cpu import tridiagonal  # Numba takes a while to import
 
     n = b.shape[-1]
@@ -51,12 +54,12 @@ def _solve_narrow(diagonals: list[Array], b: Array) -> tuple[Array, Array]:
     rows = np.moveaxis(work.reshape(4, n + 1, *b.shape[:-1]), 1, -1)
     _place(diagonals, rows[:3, ..., :n])
     rows[3, ..., :n], work[:, n] = b, 0
-    doubt = np.empty(work.shape[1:], b.real.dtype)
-    tridiagonal.solve(*work, doubt)
-    return work[3, 1:].T, doubt[1:].T
+    doubt, sizes = np.empty(work.shape[1:], b.real.dtype), np.zeros((2, b.size // n), b.real.dtype)
+    tridiagonal.solve(*work, doubt, sizes)
+    return work[3, 1:].T, doubt[1:].T, has_grown(*sizes)
 
 
-def _solve_wide(diagonals: list[Array], b: Array, order: Array | None) -> tuple[Array, Array]:
+def _solve_wide(diagonals: list[Array], b: Array, order: Array | None) -> tuple[Array, ...]:
     """Given an `order`, the systems are periodic, and their pivots come in that order."""
     n = b.shape[-1]
     x = b.copy().reshape(-1, n)
@@ -64,8 +67,8 @@ def _solve_wide(diagonals: list[Array], b: Array, order: Array | None) -> tuple[
         rows = np.empty((len(diagonals), *b.shape), b.dtype)
         _place(diagonals, rows)
         return _solve(rows.reshape(len(rows), -1, n), x)
-    x[:, order], doubt = _solve(_folded([v.reshape(-1, n) for v in diagonals], order), x[:, order])
-    return x, doubt
+    x[:, order], *rest = _solve(_folded([v.reshape(-1, n) for v in diagonals], order), x[:, order])
+    return x, *rest
 
 
 def _place(diagonals: list[Array], rows: Array) -> None:
@@ -94,9 +97,9 @@ def _folded(diagonals: list[Array], order: Array) -> Array:
     return rows
 
 
-def _solve(rows: Array, b: Array) -> tuple[Array, Array]:
-    x, doubt = solve_rows(rows, len(rows) // 2, b[:, :, None])
-    return x[:, :, 0], doubt
+def _solve(rows: Array, b: Array) -> tuple[Array, ...]:
+    x, *rest = solve_rows(rows, len(rows) // 2, b[:, :, None])
+    return x[:, :, 0], *rest
 
 
 @np.errstate(all="ignore")

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from multigpu.backend.protocol import Array, Breakdown, GeneralBands
+from multigpu.backend.protocol import GROWTH_BITS, Array, Breakdown, Findings, GeneralBands
 
 _ENTRIES_AT_ONCE = 2**18
 
 
-def solve_general_bands(problem: GeneralBands) -> tuple[Array, Breakdown | None]:
+def solve_general_bands(problem: GeneralBands) -> tuple[Array, Findings]:
     batch, (n, k), core = (1, *problem.batch), problem.b.shape[-2:], 2 + bool(problem.order)
     parts = [np.broadcast_to(x, (*batch, *x.shape[-core:])) for x in problem.parts]
     b, out = np.broadcast_to(problem.b, (*batch, n, k)), np.empty((*batch, n, k), problem.b.dtype)
-    width, breakdown, start = problem.lower + problem.upper + 1, None, 0
+    width, breakdown, grown, start = problem.lower + problem.upper + 1, None, list[Array](), 0
     for these in slabs(batch, max(1, _ENTRIES_AT_ONCE // (n * (width + k)))):
         sides = b[these].copy()
         rows = np.zeros((width, *sides.shape[:-1]), b.dtype)
@@ -30,15 +30,16 @@ def solve_general_bands(problem: GeneralBands) -> tuple[Array, Breakdown | None]
             rows, *(x[these] for x in parts), lower=problem.lower
         )
         with np.errstate(all="ignore"):
-            x, doubt = solve_rows(
+            x, doubt, large = solve_rows(
                 rows.reshape(width, -1, n), problem.lower, sides.reshape(-1, n, k)
             )
             found = first_singular(x, doubt, problem.tolerance)
         if found and not breakdown:
             breakdown = Breakdown(start + found.system, found.pivot)
         out[these] = x.reshape(sides.shape)
+        grown.append(large)
         start += len(x)
-    return out[0], breakdown
+    return out[0], Findings(breakdown, np.flatnonzero(np.concatenate(grown)))
 
 
 def _place_band(rows: Array, ab: Array, *, lower: int) -> None:
@@ -79,8 +80,16 @@ def first_singular(x: Array, doubt: Array, tolerance: float) -> Breakdown | None
     return Breakdown(*np.argwhere(vanished)[0].tolist()) if vanished.any() else None
 
 
-def solve_rows(rows: Array, lower: int, b: Array) -> tuple[Array, Array]:
-    """Return x, and the doubt in each pivot: see `_solve_joined`. This spoils its operands."""
+def has_grown(peak: Array, drive: Array) -> Array:
+    """These are the largest moduli in solutions, and in their scaled right-hand sides."""
+    return peak * (np.finfo(peak.dtype).eps * 2**GROWTH_BITS) > drive
+
+
+def solve_rows(rows: Array, lower: int, b: Array) -> tuple[Array, Array, Array]:
+    """Return x, the doubt in each pivot (see `_solve_joined`), and which systems have grown.
+
+    This spoils its operands.
+    """
     sizes = np.abs(rows)
     largest = sizes.max(axis=0)
     undefined = ~(np.isfinite(largest) & np.isfinite(b).all(axis=2)).all(axis=1)
@@ -100,7 +109,7 @@ def solve_rows(rows: Array, lower: int, b: Array) -> tuple[Array, Array]:
 
     x, doubt = _solve_apart(rows, lower, b, column_size, undefined)
     doubt[undefined] = np.inf
-    return x, doubt
+    return x, doubt, has_grown(np.abs(x).max(axis=1), np.abs(b).max(axis=1)).any(axis=1)
 
 
 def _solve_apart(

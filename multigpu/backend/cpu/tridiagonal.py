@@ -45,8 +45,10 @@ def _scale_for(largest: Any) -> float:
 
 
 @compiled
-def solve(dl: Array, d: Array, du: Array, b: Array, doubt: Array) -> None:
+def solve(dl: Array, d: Array, du: Array, b: Array, doubt: Array, sizes: Array) -> None:
     """Leave the solutions in b[1:], and in doubt[1:] what `banded._solve_joined` calls so.
+
+    The two rows of `sizes` are raised to the largest of each solution, and of its scaled b.
 
     The arrays are (n + 1, systems). The operands end in a row of zeros, and have zeros for the
     entries that point outside. A system that holds NaN or infinity has no doubt. It gives NaN, as
@@ -59,6 +61,7 @@ def solve(dl: Array, d: Array, du: Array, b: Array, doubt: Array) -> None:
     # The row that is being reduced, at first one of the identity, and the sizes of its columns.
     head, tail, side = np.ones(count, b.dtype), np.zeros(count, b.dtype), np.zeros(count, b.dtype)
     column, next_column = np.zeros(count, doubt.dtype), np.zeros(count, doubt.dtype)
+    peak, drive = sizes[0], sizes[1]
 
     # Row i - 1 of U takes the place of row i, since a loop over two rows would not be vectorized.
     for i in range(rows):
@@ -72,7 +75,7 @@ def solve(dl: Array, d: Array, du: Array, b: Array, doubt: Array) -> None:
             scale = real(_scale_for(largest))
             upper = head[s], tail[s], b.dtype.type(0), side[s]
             lower = given[0] * scale, given[1] * scale, given[2] * scale, given[3] * scale
-            size = max(column[s], _size(lower[0]))
+            size, drive[s] = max(column[s], _size(lower[0])), max(drive[s], _size(lower[3]))
             column[s], next_column[s] = max(next_column[s], _size(lower[1])), _size(lower[2])
 
             if _size(lower[0]) > _size(upper[0]):
@@ -94,6 +97,7 @@ def solve(dl: Array, d: Array, du: Array, b: Array, doubt: Array) -> None:
             x = _quotient(b[i, s] - du[i, s] * following[s] - dl[i, s] * beyond[s], d[i, s])
             b[i, s], following[s], beyond[s] = x, x, following[s]
             spoiled[s] += x.real * zero + x.imag * zero
+            peak[s] = max(peak[s], _size(x))
 
     for s in range(count):
         if undefined[s] + spoiled[s] != 0:

@@ -12,7 +12,7 @@ from multigpu.backend.cuda import programs, tilings
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.cuda.flags import Flags
 from multigpu.backend.cuda.systems import MAX_AXES, Systems, by_value, indices, systems_of
-from multigpu.backend.protocol import Array, Banded, Breakdown
+from multigpu.backend.protocol import Array, Banded, Breakdown, Findings
 
 SHARED_FROM = 8192
 """With fewer systems, factoring their one matrix in a single warp takes longer than it saves."""
@@ -22,33 +22,38 @@ ROTATED_FROM, _MOST_ROTATED = 1024, 4096
 Result = TypeVar("Result")
 
 _SCRATCH_BYTES = 2**29
-_UNSUITABLE = 2
+_UNSUITABLE, _GROWN = 2, -2
 
 
-def solve_banded(problem: Banded, *, out: Array) -> Breakdown | None:
+def solve_banded(problem: Banded, *, out: Array) -> Findings:
     operands, axis = (*problem.diagonals, problem.b, out), problem.axis
     systems = systems_of(operands, axis, problem.periodic)
     if systems.axes > MAX_AXES:
         return _compacted(solve_banded, problem, out)
 
     # Well above the tolerance, so that the careful path alone decides what is singular.
-    floor, flags, verdict = 16 * problem.tolerance, Flags(systems.count), None
+    floor, flags, verdict = 16 * problem.tolerance, Flags(systems.count, growth=True), None
     if systems.count >= SHARED_FROM and (launch := tilings.one_matrix(systems, floor)):
         coefficients = cupy.empty(3 * launch.parts * launch.program.macro("ROWS"), out.dtype)
         structs = systems.argument(operands), by_value([flags.address], launch.tiling)
         kernel(launch.program, "factor")((1,), (32,), (*structs, coefficients))
         kernel(launch.program, "solve")(launch.grid, launch.block, (*structs, coefficients))
         if (verdict := flags.verdict()) == _UNSUITABLE:
-            flags, verdict = Flags(systems.count), None
+            flags, verdict = Flags(systems.count, growth=True), None
     if verdict is None:
         _solve_fast(systems, operands, flags.address, floor)
         verdict = flags.verdict()
-    if not verdict:
-        return None
-    chosen = flags.raised()
-    if systems.n >= ROTATED_FROM and len(chosen) <= _MOST_ROTATED:
-        chosen = _solve_by_rotations(systems, operands, chosen, problem.tolerance)
-    return _solve_pivoting(systems, operands, chosen, problem.tolerance) if len(chosen) else None
+    grown, breakdown = [flags.grown()], None
+    if not (verdict or grown[0].size):
+        return Findings()
+    chosen = flags.raised() if verdict else ()
+    if systems.n >= ROTATED_FROM and 0 < len(chosen) <= _MOST_ROTATED:
+        chosen, more = _solve_by_rotations(systems, operands, chosen, problem.tolerance)
+        grown.append(more)
+    if len(chosen):
+        breakdown, more = _solve_pivoting(systems, operands, chosen, problem.tolerance)
+        grown.append(more)
+    return Findings(breakdown, np.unique(systems.in_c_order(np.concatenate(grown))))
 
 
 def matmul_tridiagonal(problem: Banded, *, out: Array) -> None:
@@ -84,11 +89,11 @@ def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: 
     rows, axis = launch.parts * side, int(not systems.interleaved)
     shape = (systems.count, rows) if axis else (rows, systems.count)
     interfaces = cupy.empty((4 * side + 1, *shape), systems.dtype)
-    strides = (rows, 1) if axis else (1, systems.count)
+    strides, drives = (rows, 1) if axis else (1, systems.count), cupy.zeros(systems.count, np.uint32)
     levels = (
         systems.argument(operands),
         by_value([flags], launch.tiling),
-        by_value([interfaces.data.ptr], indices(systems.count * rows, *strides)),
+        by_value([interfaces.data.ptr, drives.data.ptr], indices(systems.count * rows, *strides)),
     )
     kernel(launch.program, "reduce")(launch.grid, launch.block, levels)
     # The shorter system's diagonal shrinks with its length, and its rounding errors do not.
@@ -99,35 +104,35 @@ def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: 
 
 def _solve_by_rotations(
     systems: Systems, operands: Sequence[Array], chosen: Array, tolerance: float
-) -> Array:
-    """Returns the systems that may be singular, which only pivoting decides."""
+) -> tuple[Array, Array]:
+    """Return the systems that may be singular, which only pivoting decides, and the grown ones."""
     program, dtype = programs.banded_rotations(systems.dtype, systems.reach), systems.dtype
     side, run, threads = 2 * systems.reach, program.macro("RUN"), program.macro("THREADS")
     # A rotation shrinks the last pivot by the root of the length, beside an elimination.
     floor = 4 * max(16 * float(np.finfo(dtype).eps), tolerance / systems.n**0.5)
     count, struct = len(chosen), systems.argument(operands)
-    flags = cupy.zeros((count, 2), np.uint8)
+    findings = cupy.zeros((count, 4), np.uint32)
 
     def solve(length: int, ties: int, unknowns: int) -> None:
-        parts, pointers = -(-length // run), [chosen.data.ptr, ties, unknowns, flags.data.ptr]
-        level = by_value(pointers, indices(count, length) + np.float64(floor).tobytes())
-        launch, starts = ((-(-count * parts // threads),), (threads,)), 0
+        parts, pointers = -(-length // run), [chosen.data.ptr, ties, unknowns, findings.data.ptr]
+        stage = by_value(pointers, indices(count, length) + np.float64(floor).tobytes())
+        launch, row = ((-(-count * parts // threads),), (threads,)), count * parts * side
+        merged = cupy.empty((2 * side + 2, row), dtype)
+        starts = merged.data.ptr + (2 * side + 1) * row * dtype.itemsize
+        kernel(program, "condense")(*launch, (struct, stage, merged, starts))
         if parts > 1:
-            merged = cupy.empty((2 * side + 2, count * parts * side), dtype)
-            starts = merged[-1].data.ptr
-            kernel(program, "condense")(*launch, (struct, level, merged))
             solve(parts, merged.data.ptr, starts)
-        kernel(program, "expand")(*launch, (struct, level, starts))
+        kernel(program, "expand")(*launch, (struct, stage, starts))
 
     solve(systems.n, 0, 0)
-    doubtful, undefined = flags.get().T
-    left = np.flatnonzero(doubtful > undefined)
-    return chosen[cupy.asarray(left)] if left.size else chosen[:0]
+    (doubtful, undefined, grown, _), numbers = findings.get().T, chosen.get()
+    left = numbers[doubtful > undefined]
+    return cupy.asarray(left) if left.size else left, numbers[grown > doubtful + undefined]
 
 
 def _solve_pivoting(
     systems: Systems, operands: Sequence[Array], chosen: Array, tolerance: float
-) -> Breakdown | None:
+) -> tuple[Breakdown | None, Array]:
     program = programs.banded_pivoting(systems.dtype, systems.reach, systems.periodic)
     entries = systems.n * (2 * systems.reach * (1 + systems.periodic) + 2)
     at_once = min(len(chosen), max(1, _SCRATCH_BYTES // (entries * systems.dtype.itemsize)))
@@ -141,8 +146,10 @@ def _solve_pivoting(
         )
 
     pivots = vanished.get()
-    singular = np.flatnonzero(pivots >= 0)
+    if (pivots == -1).all():
+        return None, np.empty(0, np.int64)
+    numbers, singular = chosen.get(), np.flatnonzero(pivots >= 0)
+    flat, grown = systems.in_c_order(numbers[singular]), numbers[pivots == _GROWN]
     if not singular.size:
-        return None
-    flat = systems.in_c_order(chosen.get()[singular])
-    return Breakdown(int(flat.min()), int(pivots[singular[flat.argmin()]]))
+        return None, grown
+    return Breakdown(int(flat.min()), int(pivots[singular[flat.argmin()]])), grown

@@ -8,7 +8,7 @@ import numpy as np
 from multigpu.backend.cuda.fused import programs
 from multigpu.backend.cuda.fused.launch import NO_OPERAND, Launches
 from multigpu.backend.cuda.systems import by_value, indices
-from multigpu.backend.protocol import Array, Breakdown, GeneralBands
+from multigpu.backend.protocol import Array, Breakdown, Findings, GeneralBands
 
 _WIDEST_FOR_A_TEAM = 16
 _SIDES_AT_ONCE, _MOST_SIDES = 4, 16
@@ -16,8 +16,8 @@ _SIDES_AT_ONCE, _MOST_SIDES = 4, 16
 _SCRATCH_BYTES = 2**30
 
 
-def solve_general_bands(problem: GeneralBands) -> tuple[Array, Breakdown | None]:
-    stack, (n, k) = Launches(problem.batch, problem.b.dtype), problem.b.shape[-2:]
+def solve_general_bands(problem: GeneralBands) -> tuple[Array, Findings]:
+    stack, (n, k) = Launches(problem.batch, problem.b.dtype, growth=True), problem.b.shape[-2:]
     parts = [stack.operand(x, 2 + bool(problem.order)) for x in problem.parts]
     described = b"".join(x.tobytes() for x in (*parts, NO_OPERAND, NO_OPERAND)[:3])
     bands = by_value([], described + indices(n, problem.lower, problem.upper, problem.order))
@@ -34,24 +34,28 @@ def solve_general_bands(problem: GeneralBands) -> tuple[Array, Breakdown | None]
         stack.of_teams(program, "solve", bands, b, k, np.float64(problem.tolerance), scratch, out)
     del scratch
     doubtful = stack.finish().doubtful
-    return x, None if doubtful is None else _by_blocks(stack, problem, bands, doubtful, x)
+    if doubtful is None:
+        return x, Findings(None, stack.flags.grown())
+    return x, _by_blocks(stack, problem, bands, doubtful, x)
 
 
 def _by_blocks(
     stack: Launches, problem: GeneralBands, bands: Array, chosen: Array, x: Array
-) -> Breakdown | None:
+) -> Findings:
     (n, k), lower, upper = x.shape[-2:], problem.lower, problem.upper
     entries = n * (2 * lower + upper + 1)
     at_once = min(len(chosen), max(1, _SCRATCH_BYTES // (entries * x.itemsize)))
     work = cupy.empty((at_once, entries), x.dtype)
     sizes, vanished = cupy.empty((at_once, n), np.finfo(x.dtype).dtype), cupy.empty_like(chosen)
+    drives = cupy.empty((at_once, k), np.uint32)
     threads = 32 * min(max(-(-lower // 4), 2), 32)
     common = bands, stack.operand(problem.b), k, np.float64(problem.tolerance)
     for start in range(0, len(chosen), at_once):
         these = chosen[start : start + at_once]
-        arguments = *common, these, work, sizes, x, vanished[start:]
+        arguments = *common, these, work, sizes, drives, x, vanished[start:]
         stack.run(programs.wide_bands(x.dtype), "solve", (len(these),), threads, *arguments)
-    pivots = vanished.get()
+    stack.flags.verdict()
+    pivots, grown = vanished.get(), stack.flags.grown()
     if not (singular := np.flatnonzero(pivots >= 0)).size:
-        return None
-    return Breakdown(int(chosen.get()[singular[0]]), int(pivots[singular[0]]))
+        return Findings(None, grown)
+    return Findings(Breakdown(int(chosen.get()[singular[0]]), int(pivots[singular[0]])), grown)

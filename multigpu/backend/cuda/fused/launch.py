@@ -48,10 +48,10 @@ def _layout(
 class Launches:
     """The kernels that work on one stack, with its flags."""
 
-    def __init__(self, batch: Shape, dtype: DType) -> None:
+    def __init__(self, batch: Shape, dtype: DType, *, growth: bool = False) -> None:
         self.batch, self.dtype, self.count = batch, dtype, math.prod(batch)
-        self._flags, self._copies = Flags(self.count), list[Array]()
-        self._struct = by_value([self._flags.address], indices(self.count))
+        self.flags, self._copies = Flags(self.count, growth=growth), list[Array]()
+        self._struct = by_value([self.flags.address], indices(self.count))
 
     def operand(self, x: Array, core: int = 2) -> Array:
         """Return the argument for a stack whose axes before the last `core` broadcast."""
@@ -79,4 +79,4 @@ class Launches:
 
     def finish(self, *results: Array) -> Fused:
         """Wait for the kernels."""
-        return Fused(list(results), self._flags.raised() if self._flags.verdict() else None)
+        return Fused(list(results), self.flags.raised() if self.flags.verdict() else None)

@@ -18,6 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   __shared__ Scalar memory[STAGES > RING ? STAGES : RING];
   __shared__ Vector firsts[THREADS];
   __shared__ Real sizes[THREADS];
+  constexpr int BITS = ALONG_BITS + ACROSS_BITS;
+  __shared__ Level drives[BITS > 5 ? THREADS / 32 << ACROSS_BITS : 1];
   const Ring ring = {memory};
   __builtin_assume(threadIdx.x < THREADS && blockDim.x == THREADS);
   const int me = threadIdx.x, previous = ring.round(0, me, -1), next = ring.round(0, me, 1);
@@ -28,6 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const System system(systems, flat);
   Partition partition = {Partition::place(systems, tiling, flat, tiling.along(), memory)};
   partition.load(system);
+  Level drive = highest<ACROSS_BITS, (BITS < 5 ? BITS : 5)>(partition.drive());
+  if (BITS > 5) drives[(me / 32 << ACROSS_BITS) + tiling.across()] = drive;
   const Link first = partition.eliminate(tiling.pivot_floor);
   if (ACCESS == STAGED) __syncthreads();
   ring.put(THREADS + me, first);
@@ -54,4 +58,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     solved = partition.is_solved(before, x, firsts[next], size);
   }
   if (owner && (!solved || doubtful || partition.doubtful)) tiling.reject(flat, systems.count);
+
+  // Likewise, most pass against the part of b that their own warp holds.
+  if (!solved || !has_grown(size, drive)) return;
+  UNROLLED(warp, 1 << BITS >> 5)
+    if (BITS > 5) drive = max(drive, drives[((me / 32 ^ warp) << ACROSS_BITS) + tiling.across()]);
+  if (owner && has_grown(size, drive)) tiling.note_growth(flat, systems.count);
 }

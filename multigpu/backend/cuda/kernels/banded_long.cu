@@ -7,6 +7,7 @@
 struct Interfaces {
   static constexpr int REACHES = 2 * SIDE - 1, RIGHT_SIDE = 2 * REACHES + 1;
   Scalar* base;
+  Level* drives;  // of the long systems
   Index operand_stride, system_stride, step;
 
   __device__ Scalar& at(int operand, Index flat, Index p, int i) const {
@@ -44,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Place place(systems, tiling);
   Partition partition = {Partition::place(systems, tiling, place.flat, place.p, nullptr)};
   partition.load(System(systems, place.flat));
+  raise_drive(interfaces.drives + place.flat, partition.drive());
   firsts[threadIdx.x] = partition.eliminate(tiling.pivot_floor);
   __syncthreads();
   if (!place.owner) return;
@@ -82,6 +84,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   constexpr Index FURTHEST = 256;
   const Vector after = firsts[place.next], neighbours[] = {before, after};
   Real size = fmax(largest_of(x), largest_of(neighbours));
+  if (is_finite(size) && has_grown(size, interfaces.drives[place.flat]))
+    tiling.note_growth(place.flat, systems.count);
   if (partition.is_solved(before, x, after, size)) return;
 #pragma unroll 1
   for (Index p = max(place.p - FURTHEST, Index(0)); p < min(place.p + FURTHEST, tiling.parts);

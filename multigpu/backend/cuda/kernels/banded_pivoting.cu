@@ -48,14 +48,14 @@ __device__ inline BandRow fetch(const System& system, Index place, bool& finite)
   finite &= is_finite(out.b);
   Real largest = SMALLEST_NORMAL;
   UNROLLED(j, WIDTH) largest = fmax(largest, modulus(out.at[j]));
-  const Real scale =
-      fmax(scalbn(Real(0.5), -ilogb(fmin(largest, 1 / SMALLEST_NORMAL))), SMALLEST_NORMAL);
+  const Real scale = scale_of_row(largest);
   UNROLLED(j, WIDTH) out.at[j] = out.at[j] * scale;
   out.b = out.b * scale;
   return out;
 }
 
-// Solves systems chosen[0..count), and writes to `vanished` each one's first singular pivot or -1.
+// Solves systems chosen[0..count), and writes to `vanished` each one's first singular pivot, or
+// else -2 if its solution has grown, or else -1.
 extern "C" __global__ void solve(const __grid_constant__ Systems systems,
                                  const Index* __restrict__ chosen, Index count, double tolerance,
                                  Scalar* __restrict__ scratch, Index* __restrict__ vanished) {
@@ -70,11 +70,13 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
   BandRow window[HALF + 1] = {};
   Real column_size[WIDTH] = {};
   bool finite = true;
+  Level drive = 0;
   Index singular = -1, doubted = -1;
   Real doubt = tolerance;  // the least of the last pivots, relative to its column
   BandRow ahead = fetch(system, 0, finite);
   for (Index i = -HALF; i < n; ++i) {
     window[HALF] = ahead;
+    drive = max(drive, level_of(ahead.b));
     ahead = fetch(system, i + HALF + 1, finite);
     UNROLLED(j, WIDTH)
       column_size[j] =
@@ -115,6 +117,7 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
   }
 
   double squares = 0, peak = 0;
+  Real largest = 0;
   BandRow later = {};  // at[j] is the unknown j places on
 #pragma unroll 4
   for (Index i = n - 1; i >= 0; --i) {
@@ -128,12 +131,12 @@ extern "C" __global__ void solve(const __grid_constant__ Systems systems,
     system.at(SOLUTION, row_at(i, n)) = later.at[0];
     const double size = modulus(later.at[0]);
     squares += size * size;
-    peak = fmax(peak, size * size);
+    peak = fmax(peak, size * size), largest = fmax(largest, Real(size));
   }
 
   // Rounding errors add up over the rows where a null vector lives, and x shows where that is.
   if (singular < 0 && !(doubt > tolerance * (squares / peak / n))) singular = doubted;
-  vanished[me] = finite ? singular : -1;
+  vanished[me] = !finite ? -1 : singular < 0 && has_grown(largest, drive) ? -2 : singular;
   // NaN and infinity spread along the substitution, so its last unknown shows an overflow.
   if (!finite || singular >= 0 || !is_finite(later.at[0]))
     for (Index i = 0; i < n; ++i) system.at(SOLUTION, i) = Scalar(not_a_number());

@@ -2,35 +2,45 @@
 // batched/orthogonal.py, which no singular part of a system can stop.
 //
 // Row i ties the SIDE unknowns around it to those around the next row. A thread merges RUN ties
-// into one, and that repeats in levels until one tie is left, whose two ends are the same. A
+// into one, and that repeats in stages until one tie is left, whose two ends are the same. A
 // system that is not periodic is one whose corners are zero.
 #include "systems.cuh"
 
 constexpr int SIDE = 2 * REACH;
 
-// Each equation has the coefficients of the unknowns on the left, those on the right, and a value.
-struct Tie {
-  Scalar at[SIDE][2 * SIDE + 1];
+// Each equation has the coefficients of the unknowns on the right, then those of LEFT unknowns on
+// the left, and then a value. Once the left ones are known, they are taken into the value.
+template <int LEFT>
+struct TieOf {
+  static constexpr int VALUE = SIDE + LEFT;
+  Scalar at[SIDE][VALUE + 1];
 };
+typedef TieOf<SIDE> Tie;
 // This is a triangle for the unknowns between two ties, followed by the columns of a tie.
+template <int LEFT>
 struct Link {
-  Scalar at[SIDE][3 * SIDE + 1];
+  Scalar at[SIDE][2 * SIDE + LEFT + 1];
 };
 struct Unknowns {
   Scalar at[SIDE];
 };
 
-// Each of the `chosen` systems has `length` ties. At the first level these are its rows.
-struct Level {
+struct Findings {
+  unsigned doubtful, undefined, grown;
+  Level drive;
+};
+
+// Each of the `chosen` systems has `length` ties. At the first stage these are its rows.
+struct Stage {
   const Index* chosen;
   Tie* ties;
   Unknowns* unknowns;
-  unsigned char* flags;  // Each system has two: for being doubtful, and for not being finite.
+  Findings* findings;
   Index count, length;
   double floor;
 };
 
-__device__ inline Tie tie_of_row(const System& system, Index i, unsigned char* flags) {
+__device__ inline Tie tie_of_row(const System& system, Index i, Findings& findings) {
   Scalar row[DIAGONALS + 1];
   Real largest = SMALLEST_NORMAL;
   bool finite = true;
@@ -40,24 +50,27 @@ __device__ inline Tie tie_of_row(const System& system, Index i, unsigned char* f
     finite &= is_finite(row[k] = exists ? system.at(k, i) : Scalar(0));
     if (k < DIAGONALS) largest = fmax(largest, magnitude(row[k]));
   }
-  const Real scale = scalbn(Real(1), -ilogb(fmin(largest, 1 / SMALLEST_NORMAL)));
+  const Real scale = scale_of_row(largest) * 2;
   Tie tie = {};
-  UNROLLED(k, SIDE) tie.at[0][k] = row[k] * scale;
-  tie.at[0][2 * SIDE - 1] = row[SIDE] * scale, tie.at[0][2 * SIDE] = row[RIGHT_SIDE] * scale;
-  UNROLLED(k, SIDE - 1) tie.at[k + 1][k + 1] = Scalar(1), tie.at[k + 1][SIDE + k] = Scalar(-1);
-  if (!finite) flags[1] = 1, tie.at[0][2 * SIDE] = Scalar(not_a_number());
+  UNROLLED(k, SIDE) tie.at[0][SIDE + k] = row[k] * scale;
+  tie.at[0][SIDE - 1] = row[SIDE] * scale, tie.at[0][Tie::VALUE] = row[RIGHT_SIDE] * scale;
+  UNROLLED(k, SIDE - 1) tie.at[k + 1][SIDE + k + 1] = Scalar(1), tie.at[k + 1][k] = Scalar(-1);
+  if (!finite) findings.undefined = 1, tie.at[0][Tie::VALUE] = Scalar(not_a_number());
   return tie;
 }
 
 // `left` becomes the tie across both. Returns what gives the unknowns between them.
-__device__ inline Link merge(Tie& left, const Tie& right) {
-  Scalar work[2 * SIDE][3 * SIDE + 1] = {};
+template <int LEFT>
+__device__ Link<LEFT> merge(TieOf<LEFT>& left, const Tie& right) {
+  constexpr int WIDTH = 2 * SIDE + LEFT + 1;
+  Scalar work[2 * SIDE][WIDTH] = {};
   UNROLLED(i, SIDE) {
     UNROLLED(j, SIDE) {
-      work[i][j] = left.at[i][SIDE + j], work[i][SIDE + j] = left.at[i][j];
-      work[SIDE + i][j] = right.at[i][j], work[SIDE + i][2 * SIDE + j] = right.at[i][SIDE + j];
+      work[i][j] = left.at[i][j];
+      work[SIDE + i][j] = right.at[i][SIDE + j], work[SIDE + i][SIDE + j] = right.at[i][j];
     }
-    work[i][3 * SIDE] = left.at[i][2 * SIDE], work[SIDE + i][3 * SIDE] = right.at[i][2 * SIDE];
+    UNROLLED(j, LEFT + 1) work[i][2 * SIDE + j] = left.at[i][SIDE + j];
+    work[SIDE + i][WIDTH - 1] = right.at[i][Tie::VALUE];
   }
   UNROLLED(k, SIDE)
     UNROLLED(i, 2 * SIDE)
@@ -67,31 +80,30 @@ __device__ inline Link merge(Tie& left, const Tie& right) {
         const Real inverse = rsqrt(square);
         const Scalar c = idle ? Scalar(1) : work[k][k] * inverse,
                      s = idle ? Scalar(0) : work[i][k] * inverse;
-        UNROLLED(j, 3 * SIDE + 1)
+        UNROLLED(j, WIDTH)
           if (j >= k) {
             const Scalar upper = work[k][j], lower = work[i][j];
             work[k][j] = multiply_add(conjugated(c), upper, conjugated(s) * lower);
             work[i][j] = multiply_add(c, lower, -(s * upper));
           }
       }
-  Link link;
+  Link<LEFT> link;
   UNROLLED(i, SIDE)
-    UNROLLED(j, 3 * SIDE + 1) {
+    UNROLLED(j, WIDTH) {
       link.at[i][j] = work[i][j];
       if (j >= SIDE) left.at[i][j - SIDE] = work[SIDE + i][j];
     }
   return link;
 }
 
-__device__ inline Unknowns between(const Link& link, const Unknowns& left, const Unknowns& right,
-                                   Real floor, bool& sound) {
+__device__ inline Unknowns between(const Link<0>& link, const Unknowns& right, Real floor,
+                                   bool& sound) {
   Unknowns x;
   UNROLLED(step, SIDE) {
     const int i = SIDE - 1 - step;
-    Scalar sum = link.at[i][3 * SIDE];
+    Scalar sum = link.at[i][2 * SIDE];
     UNROLLED(j, SIDE) {
-      sum = multiply_add(-link.at[i][SIDE + j], left.at[j], sum);
-      sum = multiply_add(-link.at[i][2 * SIDE + j], right.at[j], sum);
+      sum = multiply_add(-link.at[i][SIDE + j], right.at[j], sum);
       if (j > i) sum = multiply_add(-link.at[i][j], x.at[j], sum);
     }
     x.at[i] = sum * quick_reciprocal(link.at[i][i]);
@@ -100,65 +112,92 @@ __device__ inline Unknowns between(const Link& link, const Unknowns& left, const
   return x;
 }
 
-// One thread's ties.
+// One thread's ties. Spare threads repeat the last run.
 struct Run {
-  const Level& level;
+  const Stage& stage;
   Index parts, me, number, start;
   int size;
 
-  __device__ explicit Run(const Level& level)
-      : level(level), parts((level.length + RUN - 1) / RUN) {
-    me = Index(blockIdx.x) * blockDim.x + threadIdx.x, number = me / parts,
-    start = me % parts * RUN;
-    size = min(level.length - start, Index(RUN));
+  __device__ explicit Run(const Stage& stage)
+      : stage(stage), parts((stage.length + RUN - 1) / RUN) {
+    me = min(Index(blockIdx.x) * blockDim.x + threadIdx.x, stage.count * parts - 1);
+    number = me / parts, start = me % parts * RUN;
+    size = min(stage.length - start, Index(RUN));
   }
   __device__ Tie tie(const System& system, int r) const {
-    if (level.ties) return level.ties[number * level.length + start + r];
-    return tie_of_row(system, start + r, level.flags + 2 * number);
+    if (stage.ties) return stage.ties[number * stage.length + start + r];
+    return tie_of_row(system, start + r, stage.findings[number]);
   }
 };
 
+// The last stage has one run, and in place of its tie it stores the unknowns at its ends.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    condense(const __grid_constant__ Systems systems, const __grid_constant__ Level level,
-             Tie* out) {
-  const Run run(level);
-  if (run.number >= level.count) return;
-  const System system(systems, level.chosen[run.number]);
-  Tie tie = run.tie(system, 0);
+    condense(const __grid_constant__ Systems systems, const __grid_constant__ Stage stage, Tie* out,
+             Unknowns* starts) {
+  const Run run(stage);
+  const System system(systems, stage.chosen[run.number]);
+  Tie tie = run.tie(system, 0), next = run.tie(system, min(1, run.size - 1));
+  Real drive = magnitude(tie.at[0][Tie::VALUE]);
 #pragma unroll 1
-  for (int r = 1; r < run.size; ++r) merge(tie, run.tie(system, r));
-  out[run.me] = tie;
+  for (int r = 1; r < run.size; ++r) {
+    const Tie right = next;
+    next = run.tie(system, min(r + 1, run.size - 1));
+    drive = fmax(drive, magnitude(right.at[0][Tie::VALUE]));
+    merge(tie, right);
+  }
+  if (!stage.ties) raise_drive(&stage.findings[run.number].drive, level_of(drive));
+  if (run.parts > 1) {
+    out[run.me] = tie;
+    return;
+  }
+  TieOf<0> closed;
+  UNROLLED(i, SIDE) {
+    UNROLLED(j, SIDE) closed.at[i][j] = tie.at[i][j] + tie.at[i][SIDE + j];
+    closed.at[i][SIDE] = tie.at[i][Tie::VALUE];
+  }
+  bool sound = true;
+  starts[run.me] = between(merge(closed, Tie{}), {}, stage.floor, sound);
+  if (!sound) stage.findings[run.number].doubtful = 1;
 }
 
-// From the unknowns at the start of each run, this finds the rest. The last level has one run, and
-// finds those too. Merging again costs less than storing the links would.
+// From the unknowns at the start of each run, this finds the rest. Merging again costs less than
+// storing the links would.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    expand(const __grid_constant__ Systems systems, const __grid_constant__ Level level,
+    expand(const __grid_constant__ Systems systems, const __grid_constant__ Stage stage,
            const Unknowns* starts) {
-  const Run run(level);
-  if (run.number >= level.count) return;
-  const System system(systems, level.chosen[run.number]);
-  Link links[RUN];
-  Tie tie = run.tie(system, 0);
-#pragma unroll 1
-  for (int r = 1; r < run.size + !starts; ++r) {
-    if (r == run.size)
-      UNROLLED(i, SIDE)
-        UNROLLED(j, SIDE) tie.at[i][SIDE + j] = tie.at[i][SIDE + j] + tie.at[i][j];
-    links[r - 1] = merge(tie, r < run.size ? run.tie(system, r) : Tie{});
+  // Only small links fit the registers, where their loops must be unrolled.
+  constexpr int UNROLLING = sizeof(Link<0>) <= 80 ? RUN : 1;
+  const Run run(stage);
+  const System system(systems, stage.chosen[run.number]);
+  const Unknowns first = starts[run.me];
+  const Tie whole = run.tie(system, 0);
+  TieOf<0> tie;
+  UNROLLED(i, SIDE) {
+    Scalar value = whole.at[i][Tie::VALUE];
+    UNROLLED(j, SIDE) {
+      tie.at[i][j] = whole.at[i][j];
+      value = multiply_add(-whole.at[i][SIDE + j], first.at[j], value);
+    }
+    tie.at[i][SIDE] = value;
   }
+  Link<0> links[RUN];
+#pragma unroll UNROLLING
+  for (int r = 1; r < RUN; ++r) links[r] = merge(tie, run.tie(system, min(r, run.size - 1)));
 
   bool sound = true;
-  const Unknowns first =
-      starts ? starts[run.me] : between(links[run.size - 1], {}, {}, level.floor, sound);
-  Unknowns x = starts ? starts[run.number * run.parts + (run.me + 1) % run.parts] : first;
-#pragma unroll 1
-  for (int r = run.size - 1; r >= 0; --r) {
-    x = r ? between(links[r - 1], first, x, level.floor, sound) : first;
-    if (level.ties)
-      level.unknowns[run.number * level.length + run.start + r] = x;
+  Real size = 0;
+  Unknowns x = starts[run.number * run.parts + (run.me + 1) % run.parts];
+#pragma unroll UNROLLING
+  for (int r = RUN - 1; r >= 0; --r) {
+    if (r >= run.size) continue;
+    x = r ? between(links[r], x, stage.floor, sound) : first;
+    size = fmax(size, magnitude(x.at[REACH]));
+    if (stage.ties)
+      stage.unknowns[run.number * stage.length + run.start + r] = x;
     else
       system.at(SOLUTION, run.start + r) = x.at[REACH];
   }
-  if (!sound) level.flags[2 * run.number] = 1;
+  Findings& findings = stage.findings[run.number];
+  if (!sound) findings.doubtful = 1;
+  if (has_grown(size, findings.drive)) findings.grown = 1;
 }

@@ -55,6 +55,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   Vector after = Vector::diagonal(0);
   Real size = 0;
+  Level drive = 0;
   bool solved = true;
 #pragma unroll 1
   for (Index p = tiling.parts - 1; p >= 0; --p) {
@@ -68,8 +69,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const Vector before[] = {above.solve(x[0])};
     size = fmax(size, fmax(largest_of(x), largest_of(before)));
     solved &= partition.is_solved(before[0], x, after, size);
+    drive = max(drive, partition.drive());
     partition.store(sweep.system, x, true);
     after = x[0];
   }
   if (!solved || sweep.doubtful) tiling.reject(flat, systems.count);
+  if (solved && has_grown(size, drive)) tiling.note_growth(flat, systems.count);
 }

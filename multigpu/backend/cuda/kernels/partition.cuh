@@ -123,6 +123,19 @@ struct Partition {
     return solved;
   }
 
+  __device__ Level drive() const {
+    Level level = 0;
+    UNROLLED(r, ROWS)
+      UNROLLED(i, SIDE) {
+        unsigned weight = 0;
+        UNROLLED(j, SIDE)
+          weight = max(max(weight, leading_bits(row[r].a.at[i][j])),
+                       max(leading_bits(row[r].d.at[i][j]), leading_bits(row[r].c.at[i][j])));
+        level = max(level, level_of(row[r].b.at[i][0], weight));
+      }
+    return level;
+  }
+
   __device__ void store(const System& system, const Unknowns& x, bool owner) const {
     Scalar values[SLOTS];
     UNROLLED(slot, SLOTS) values[slot] = x[slot / SIDE].at[slot % SIDE][0];

@@ -39,6 +39,15 @@ typedef ScalarOver<Real> Scalar;
 
 __device__ inline Real not_a_number() { return __int_as_float(0x7fffffff); }
 
+// The exponent of a normal number, and the power of two with such an exponent.
+__device__ inline int exponent_of(float x) { return (__float_as_int(x) >> 23 & 0xff) - 127; }
+__device__ inline int exponent_of(double x) { return (__double2hiint(x) >> 20 & 0x7ff) - 1023; }
+template <class R>
+__device__ R power_of_two(int exponent) {
+  if (sizeof(R) == 4) return __int_as_float((exponent + 127) << 23);
+  return __hiloint2double((exponent + 1023) << 20, 0);
+}
+
 // x * y + z, in fused multiply-adds.
 template <class R>
 __device__ R multiply_add(R x, R y, R z) {

@@ -1,6 +1,7 @@
 // A batch of band systems in strided memory, with REACH diagonals on each side of the main one,
 // and how it is dealt to threads. systems.py fills in the same layouts.
 #include "scalar.cuh"
+#include "growth.cuh"
 
 constexpr int MAX_AXES = 4, DIAGONALS = 2 * REACH + 1;
 constexpr int RIGHT_SIDE = DIAGONALS, SOLUTION = DIAGONALS + 1, OPERANDS = DIAGONALS + 2;
@@ -36,7 +37,7 @@ struct System {
 // A block takes 2^across_bits systems side by side, so that systems which are neighbours in memory
 // are read together, and 2^along_bits partitions of each.
 struct Tiling {
-  unsigned char* rejected;           // a flag for each system, and a last one for any of them
+  unsigned char* rejected;           // the bytes of `Flags` in flags.py
   Index parts, quotient, remainder;  // rows = parts * quotient + remainder
   Index along_bits, across_bits;
   double pivot_floor;
@@ -50,5 +51,8 @@ struct Tiling {
   }
   __device__ void reject(Index system, Index count) const {
     rejected[system] = rejected[count] = 1;
+  }
+  __device__ void note_growth(Index system, Index count) const {
+    rejected[count + 2 + system] = rejected[count + 1] = 1;
   }
 };

@@ -1,4 +1,5 @@
 // A stack of band matrices of order n, in LAPACK's storage or as three diagonals of blocks.
+#include "growth.cuh"
 
 struct Bands {
   Operand parts[3];  // These are ab alone, or the blocks below, on and above the diagonal.
@@ -33,9 +34,3 @@ struct Band {
     return side < 0 || side > 2 ? Scalar(0) : of_block(side, t, i % all.order, j % all.order);
   }
 };
-
-// Rows are scaled by powers of two, so that pivots can be compared across them.
-__device__ inline Real scale_of_row(Real largest) {
-  return power_of_two<Real>(
-      -1 - exponent_of(min(max(largest, SMALLEST_NORMAL), Real(0.25) / SMALLEST_NORMAL)));
-}

@@ -1,6 +1,21 @@
 // LU and Cholesky of a matrix whose rows are in a team's registers, and substitution.
 #include "stacks/teams.cuh"
 
+template <int VALUE>
+struct Constant {
+  __device__ constexpr operator int() const { return VALUE; }
+};
+// This is an unrolled loop whose counter is a constant to the loops inside it, which compiles faster.
+template <int COUNT, int FIRST = 0, class Body>
+__device__ __forceinline__ void repeat(const Body& body) {
+  if constexpr (COUNT == 1) {
+    body(Constant<FIRST>());
+  } else if constexpr (COUNT > 1) {
+    repeat<COUNT / 2, FIRST>(body);
+    repeat<COUNT - COUNT / 2, FIRST + COUNT / 2>(body);
+  }
+}
+
 // Candidates for a pivot compare as integers, of which the lowest BITS name the row's place, so
 // that the first row wins a tie. NaN wins too. An exact key keeps over 40 bits of the entry, and
 // the other at least 15, which is as stable but may let a multiplier pass 1 by 0.003%.
@@ -51,7 +66,8 @@ struct Elimination : Rows<ROWS, COLUMNS> {
   // gives what takes the pivot's place.
   template <int STEPS, bool EXACT, class Diagonal>
   __device__ void run(const Team& team, Diagonal diagonal) {
-    UNROLLED(k, STEPS) {
+    repeat<STEPS>([&](auto step) {
+      constexpr int k = step;
       const int winner = choose<EXACT>(team, k);
       const Found row = find(team, winner);
       const auto of_pivot_row = [&](int j) { return team.from(own(row, j), row.holder); };
@@ -71,7 +87,7 @@ struct Elimination : Rows<ROWS, COLUMNS> {
         const Scalar u = of_pivot_row(j);
         UNROLLED(r, SLOTS) at[r][j] = multiply_add(-multiplier[r], u, at[r][j]);
       }
-    }
+    });
   }
 
   // Returns the place of the largest entry in column k, from row k on.
@@ -94,7 +110,8 @@ template <bool INVERTED, int ORDER>
 __device__ bool factor_definite(const Team& team, Rows<ORDER, ORDER>& a) {
   constexpr int SLOTS = Rows<ORDER, ORDER>::SLOTS;
   bool sound = true;
-  UNROLLED(k, ORDER) {
+  repeat<ORDER>([&](auto step) {
+    constexpr int k = step;
     const bool on_diagonal = team.member == k % LANES;
     const Real pivot = team.from(real_part(as_diagonal(a.at[k / LANES][k])), k % LANES);
     const Real root = quick_root(pivot), inverse = quick_reciprocal(root);
@@ -107,7 +124,7 @@ __device__ bool factor_definite(const Team& team, Rows<ORDER, ORDER>& a) {
       UNROLLED(r, SLOTS)
         if (r >= j / LANES) a.at[r][j] = multiply_add(-a.at[r][k], l, a.at[r][j]);
     }
-  }
+  });
   return sound;
 }
 
@@ -115,8 +132,8 @@ __device__ bool factor_definite(const Team& team, Rows<ORDER, ORDER>& a) {
 // reciprocals unless it is UNIT.
 template <bool LOWER, bool UNIT, int COUNT, int ORDER, class Entry>
 __device__ void substitute(Scalar (&x)[COUNT][ORDER], Entry entry) {
-  UNROLLED(step, ORDER) {
-    const int i = LOWER ? step : ORDER - 1 - step;
+  repeat<ORDER>([&](auto counter) {
+    constexpr int step = counter, i = LOWER ? step : ORDER - 1 - step;
     UNROLLED(earlier, step) {
       const int j = LOWER ? earlier : ORDER - 1 - earlier;
       const Scalar a = -entry(i, j);
@@ -124,5 +141,5 @@ __device__ void substitute(Scalar (&x)[COUNT][ORDER], Entry entry) {
     }
     if (!UNIT)
       UNROLLED(c, COUNT) x[c][i] = x[c][i] * entry(i, i);
-  }
+  });
 }

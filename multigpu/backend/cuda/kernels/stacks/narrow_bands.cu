@@ -8,7 +8,7 @@ constexpr int COLUMNS = 3 * M + SIDES;
 
 // This reads row i of block row t, from block column t - 1 on. The identity pads the last block.
 __device__ inline bool fetch(const Band& band, const Scalar* sides, const Operand& b, Index t,
-                             int i, Scalar (&row)[COLUMNS]) {
+                             int i, Scalar (&row)[COLUMNS], Level (&drives)[SIDES]) {
   const Index n = band.all.n, at = t * M + i;
   Real largest = 0;
   UNROLLED(j, 3 * M) {
@@ -22,6 +22,7 @@ __device__ inline bool fetch(const Band& band, const Scalar* sides, const Operan
   UNROLLED(j, 3 * M) largest = max(largest, magnitude(row[j]));
   const Real scale = scale_of_row(largest);
   UNROLLED(j, COLUMNS) row[j] = row[j] * scale;
+  UNROLLED(c, SIDES) drives[c] = max(drives[c], level_of(row[3 * M + c]));
   return is_moderate(largest);
 }
 
@@ -41,14 +42,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   int& place = rows.place[0];
   Scalar(&row)[COLUMNS] = rows.at[0];
   UNROLLED(j, COLUMNS) row[j] = Scalar(0);
-  bool sound = place < M || fetch(band, sides, b, 0, place - M, row);
+  Level drives[SIDES] = {};
+  bool sound = place < M || fetch(band, sides, b, 0, place - M, row, drives);
   for (Index t = 0; t < steps; ++t) {
     // The rows that were not chosen move up, and the lanes of the chosen ones take new rows.
     if (place >= M) {
       UNROLLED(j, 3 * M) row[j] = j < 2 * M ? row[j + M] : Scalar(0);
       place -= M;
     } else if (place >= 0) {
-      sound &= fetch(band, sides, b, t + 1, place, row);
+      sound &= fetch(band, sides, b, t + 1, place, row, drives);
       place += M;
     }
     rows.run<M, false>(team, [&](int, Scalar pivot, Scalar inverse, bool) {
@@ -59,6 +61,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       UNROLLED(j, COLUMNS) scratch[(t * COLUMNS + j) * M + place] = row[j];
   }
   __syncwarp();
+  UNROLLED(c, SIDES) drives[c] = team.largest(drives[c]);
+  bool grown = false;
 
   // Member i holds unknown i of each of the next two blocks.
   const int i = min(team.member, M - 1);
@@ -77,9 +81,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       }
       further[c] = next[c], next[c] = x;
       sound &= is_finite(x);
+      grown |= has_grown(magnitude(x), drives[c]);
       if (team.owns() && team.member < M && t * M + i < bands.n)
         out[(team.matrix * bands.n + t * M + i) * k + c] = x;
     }
   }
   team.doubt_unless(sound);
+  if (grown && team.owns()) batch.note_growth(team.matrix);
 }

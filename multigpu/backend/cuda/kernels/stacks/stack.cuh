@@ -19,10 +19,13 @@ struct Operand {
 };
 
 struct Batch {
-  unsigned char* doubtful;  // There is a flag for each matrix, and a last one for any of them.
+  unsigned char* doubtful;  // These are the bytes of `Flags` in flags.py.
   Index count;
 
   __device__ void doubt(Index matrix) const { doubtful[matrix] = doubtful[count] = 1; }
+  __device__ void note_growth(Index matrix) const {
+    doubtful[count + 2 + matrix] = doubtful[count + 1] = 1;
+  }
 };
 
 constexpr bool IS_DOUBLE = sizeof(Real) == 8;
@@ -53,15 +56,6 @@ __device__ inline Real probe_entry(int probe, int i) {
 
 __device__ inline bool is_well_conditioned(Real norm, Real norm_of_inverse) {
   return norm * norm_of_inverse * EPSILON < 0.5;
-}
-
-// The exponent of a normal number, and the power of two with such an exponent.
-__device__ inline int exponent_of(float x) { return (__float_as_int(x) >> 23 & 0xff) - 127; }
-__device__ inline int exponent_of(double x) { return (__double2hiint(x) >> 20 & 0x7ff) - 1023; }
-template <class R>
-__device__ R power_of_two(int exponent) {
-  if (sizeof(R) == 4) return __int_as_float((exponent + 127) << 23);
-  return __hiloint2double((exponent + 1023) << 20, 0);
 }
 
 template <class R>

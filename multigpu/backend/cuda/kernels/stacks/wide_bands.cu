@@ -5,10 +5,10 @@
 #include "stacks/bands.cuh"
 
 // This solves the systems that are `chosen`, and writes each one's first singular pivot, or -1, to
-// `vanished`. Each has n rows of 2 lower + upper + 1 entries in `work`, and n `sizes`.
+// `vanished`. Each has n rows of 2 lower + upper + 1 entries in `work`, n `sizes`, and k `drives`.
 extern "C" __global__ void __launch_bounds__(1024)
-    solve(const Batch, const __grid_constant__ Bands bands, const Operand b, Index k,
-          double tolerance, const Index* chosen, Scalar* work, Real* sizes, Scalar* x,
+    solve(const Batch batch, const __grid_constant__ Bands bands, const Operand b, Index k,
+          double tolerance, const Index* chosen, Scalar* work, Real* sizes, Level* drives, Scalar* x,
           Index* vanished) {
   const Index matrix = chosen[blockIdx.x], n = bands.n, lower = bands.lower,
               reach = lower + bands.upper;
@@ -16,6 +16,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   const Band band(bands, matrix);
   const Scalar* sides = b.base + b.offset(matrix);
   work += blockIdx.x * n * (lower + reach + 1), sizes += blockIdx.x * n, x += matrix * n * k;
+  drives += blockIdx.x * k;
   const auto a = [&](Index i, Index j) -> Scalar& { return work[i * (lower + reach) + lower + j]; };
 
   bool finite = true;
@@ -38,6 +39,11 @@ extern "C" __global__ void __launch_bounds__(1024)
     for (Index i = max(j - bands.upper, Index(0)); i < min(j + lower + 1, n); ++i)
       size = max(size, modulus(a(i, j)));
     sizes[j] = size;
+  }
+  for (Index c = me / 32; c < k; c += threads / 32) {
+    Real size = 0;
+    for (Index i = lane; i < n; i += 32) size = max(size, magnitude(x[i * k + c]));
+    drives[c] = highest<0, 5>(level_of(size));
   }
   __syncthreads();
 
@@ -101,6 +107,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     for (Index c = 0; c < k; ++c) {
       overflows |= !is_finite(x[i * k + c] = x[i * k + c] * reciprocal(a(i, i)));
       peak = max(peak, sizes[i] = max(sizes[i], modulus(x[i * k + c])));
+      if (has_grown(magnitude(x[i * k + c]), drives[c])) batch.note_growth(matrix);
     }
   }
 
