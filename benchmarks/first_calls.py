@@ -6,8 +6,9 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,22 @@ import cupyx.scipy.sparse
 import numpy as np
 import scipy.sparse
 
+import multigpu as mg
 from benchmarks import growth_cases
 from benchmarks.harness import Timing, row, wait_for_gpu
+from benchmarks.stacks import ROUTINES, operands
+
+
+def _of_stack(name: str, n: int, dtype: str) -> Callable[[Any], Callable[[], Any]]:
+    return lambda _: partial(getattr(mg, name), *operands(ROUTINES[name], n, dtype, 64))
+
 
 CASES = {**growth_cases.DENSE, **growth_cases.BATCHED, **growth_cases.SPARSE, **growth_cases.EXACT}
+CASES.update(
+    (f"{name}, a {dtype} stack of {n}×{n}", _of_stack(name, n, dtype))
+    for name in ROUTINES
+    for n, dtype in ((16, "float64"), (32, "complex128"), (64, "complex128"))
+)
 LISTED = 10
 _CORES_EACH = 2
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import math
 import platform
 import statistics
 import sys
@@ -48,11 +49,15 @@ def measure(
     repeats: int,
     before: Callable[[], Any] = lambda: None,
     warmed: bool = False,
+    budget: float = math.inf,
 ) -> Timing:
-    """Wall-clock times until the GPU is idle, after a warm-up, and the last run's error."""
+    """Wall-clock times until the GPU is idle, after a warm-up, and the last run's error.
+
+    There are fewer `repeats` if they have taken the `budget` of seconds.
+    """
     seconds: list[float] = []
     warm, result = 0 if warmed else None, None
-    while len(seconds) < repeats:
+    while len(seconds) < repeats and sum(seconds) < budget:
         result = None
         before()
         wait_for_gpu()
@@ -61,7 +66,7 @@ def measure(
         wait_for_gpu()
         end = time.perf_counter()
         if warm is None:  # the first call compiles, and the clocks then take a while to rise
-            warm = end + WARM_UP_SECONDS * (end - start < 0.05 or repeats > 7)
+            warm = end + min(WARM_UP_SECONDS, budget / 4) * (end - start < 0.05 or repeats > 7)
         elif start >= warm:
             seconds.append(end - start)
     return Timing(seconds, float(error(result)) if error else None)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cupy
@@ -15,12 +16,13 @@ import numpy as np
 
 import multigpu as mg
 from benchmarks.harness import Timing, free_gpu_memory, measure, row_beside_fastest
+from multigpu.backend.cuda.fused.launch import MOST_ROLLED
 from tests.support import adjoint, relative_error, wide
 
 STACK_BYTES = 2**29
 SIDES = 2, 3, 5, 8, 12, 17, 24, 32, 33, 64, 128, 256
 DTYPES = "float32", "float64", "complex64", "complex128"
-_CHECKED = 4
+_CHECKED, _SECONDS_FOR_EACH, _LEAST_FREE = 4, 0.02, 2**35
 
 
 @cache
@@ -66,8 +68,7 @@ def _peer(name: str, peer: str) -> Callable[..., Any] | None:
             "JAX": lambda a, b: lib.scipy.linalg.solve_triangular(a, b),
         }[peer],
     }
-    function = special[name] if name in special else getattr(xp.linalg, name)
-    return lib.jit(function) if peer == "JAX" else function
+    return special[name] if name in special else getattr(xp.linalg, name)
 
 
 class Routine(NamedTuple):
@@ -130,7 +131,11 @@ def operands(routine: Routine, n: int, dtype: str, count: int) -> list[Any]:
 
 
 def _timed(
-    routine: Routine, function: Callable[..., Any], slices: list[list[Any]], last: list[Any]
+    routine: Routine,
+    function: Callable[..., Any],
+    slices: list[list[Any]],
+    last: list[Any],
+    budget: float,
 ) -> Timing:
     """`function` takes each slice of the operands in turn."""
 
@@ -146,59 +151,85 @@ def _timed(
     def error(results: Sequence[Any]) -> float:
         return routine.error(*last, *(wide(x[-len(last[0]) :]) for x in results))
 
-    return measure(run, error, repeats=3 if routine.iterates else 7)
+    return measure(run, error, repeats=3 if routine.iterates else 7, budget=budget)
 
 
-def compare(name: str, n: int, dtype: str, nbytes: int = STACK_BYTES) -> dict:
-    routine, count = ROUTINES[name], max(nbytes // (n * n * np.dtype(dtype).itemsize), 1)
-    given = operands(routine, n, dtype, count)
+class Case(NamedTuple):
+    name: str
+    n: int
+    dtype: str = "float64"
+    nbytes: int = STACK_BYTES
+
+    def slices(self) -> tuple[int, int]:
+        """Return the number of the peers' equal slices, and the matrices in each."""
+        count = max(self.nbytes // (self.n**2 * np.dtype(self.dtype).itemsize), 1)
+        parts = -(-count // ROUTINES[self.name].at_once)
+        return parts, count // parts
+
+
+@cache
+def _compiled_by_jax(case: Case) -> Callable[..., Any]:
+    jax, count = libraries()["JAX"][0], case.slices()[1]
+    widths = {"vector": (case.n, 1), "matrix": (case.n, case.n)}.get(ROUTINES[case.name].second)
+    shapes = [jax.ShapeDtypeStruct((count, case.n, k), case.dtype) for k in widths or (case.n,)]
+    return jax.jit(_peer(case.name, "JAX")).lower(*shapes).compile()
+
+
+def compare(case: Case, budget: float = math.inf) -> dict:
+    routine, (parts, count) = ROUTINES[case.name], case.slices()
+    given = operands(routine, case.n, case.dtype, parts * count)
     last = [wide(x[-_CHECKED:]) for x in given]
-    ours, timings = _timed(routine, getattr(mg, name), [given], last), {}
-    edges = np.linspace(0, count, 1 + -(-count // routine.at_once)).astype(int).tolist()
-    for peer in libraries():
-        if function := _peer(name, peer):
-            convert = libraries()[peer][1]
-            slices = [[convert(x[i:j].copy()) for x in given] for i, j in pairwise(edges)]
-            timings[peer] = _timed(routine, function, slices, last)
-            del slices
-            free_gpu_memory()
-    return row_beside_fastest(f"{name}, {n}×{n}", ours, timings)
+    ours, timings = _timed(routine, getattr(mg, case.name), [given], last, budget), {}
+    slices = [[x[i * count : (i + 1) * count].copy() for x in given] for i in range(parts)]
+    for peer, (_, convert) in libraries().items():
+        if function := _compiled_by_jax(case) if peer == "JAX" else _peer(case.name, peer):
+            converted = [list(map(convert, own)) for own in slices]
+            timings[peer] = _timed(routine, function, converted, last, budget)
+    if cupy.cuda.runtime.memGetInfo()[0] < _LEAST_FREE:
+        free_gpu_memory()
+    return row_beside_fastest(f"{case.name}, {case.n}×{case.n}", ours, timings)
 
 
-def _first_call(name: str, n: int, dtype: str) -> None:
-    getattr(mg, name)(*operands(ROUTINES[name], n, dtype, 16))
+def _first_call(case: Case) -> None:
+    count = min(math.prod(case.slices()), MOST_ROLLED + 1)
+    given = operands(ROUTINES[case.name], case.n, case.dtype, count)
+    getattr(mg, case.name)(*given)
 
 
-def compile_first(cases: Sequence[tuple[str, int, str]]) -> None:
-    """Fill the cache of kernels on all the cores."""
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        pool.starmap(_first_call, cases, chunksize=1)
+def compile_first(cases: Sequence[Case]) -> None:
+    """Compile our kernels, into their cache, and JAX's, on all the cores."""
+    libraries()
+    with multiprocessing.get_context("spawn").Pool() as pool, ThreadPoolExecutor(4) as threads:
+        ours = pool.map_async(_first_call, cases, chunksize=1)
+        list(threads.map(_compiled_by_jax, cases))
+        ours.get()
 
 
 def headlines() -> Iterator[dict]:
-    cases = [(name, n, "float64") for name in list(ROUTINES)[:4] for n in (4, 8, 16, 32)]
-    cases += [(name, n, "float64") for name in ("eigh", "svd") for n in (3, 8, 32)]
+    cases = [Case(name, n) for name in list(ROUTINES)[:4] for n in (4, 8, 16, 32)]
+    cases += [Case(name, n) for name in ("eigh", "svd") for n in (3, 8, 32)]
     compile_first(cases)
-    return (compare(*case) for case in cases)
+    return map(compare, cases)
 
 
-def bytes_for(name: str, n: int) -> int:
+def _sized(name: str, n: int, dtype: str) -> Case:
     """The peers' iterations take minutes on the usual stack, and above 32 run matrix by matrix."""
     if not ROUTINES[name].iterates:
-        return STACK_BYTES
-    return min(STACK_BYTES // 16, n * n * 8 * (2**17 if n <= 32 else 256 if name == "eigh" else 32))
+        return Case(name, n, dtype)
+    count = 2**15 if n <= 32 else 2**10 if name == "eigh" else 16
+    return Case(name, n, dtype, min(STACK_BYTES // 16, n * n * np.dtype(dtype).itemsize * count))
 
 
-def every_size() -> Iterator[dict]:
+def every_size(names: Sequence[str] = tuple(ROUTINES)) -> Iterator[dict]:
     """For each function, up to 32 and above it, the size and dtype at which its lead is least."""
-    compile_first([(name, n, dtype) for name in ROUTINES for n in SIDES for dtype in DTYPES])
-    for name in ROUTINES:
-        for sides in ([n for n in SIDES if n <= 32], [n for n in SIDES if n > 32]):
-            lines = []
-            for n, dtype in ((n, dtype) for n in sides for dtype in DTYPES):
-                line = compare(name, n, dtype, bytes_for(name, n))
-                lines.append({**line, "work": f"{line['work']}, {dtype}", "unlisted": True})
-            min(lines, key=lambda x: x["peer"]["median_seconds"] / x["median_seconds"]).pop(
-                "unlisted"
-            )
-            yield from lines
+    groups = [
+        [_sized(name, n, dtype) for n in SIDES if (n <= 32) == small for dtype in DTYPES]
+        for name in names
+        for small in (True, False)
+    ]
+    compile_first([case for cases in groups for case in cases])
+    for cases in groups:
+        lines = [compare(case, _SECONDS_FOR_EACH) for case in cases]
+        worst = min(lines, key=lambda x: x["peer"]["median_seconds"] / x["median_seconds"])
+        for case, line in zip(cases, lines, strict=True):
+            yield {**line, "work": f"{line['work']}, {case.dtype}", "unlisted": line is not worst}

@@ -1,5 +1,8 @@
 """Each function of stacks at the sizes where its GPU kernels change shape, beside LAPACK."""
 
+from functools import partial
+from itertools import product
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -37,8 +40,12 @@ def is_solved(a, x, b):
 
 @pytest.fixture
 def trusted(here, monkeypatch):
-    """On a GPU, ordinary matrices must not need the careful path, which would hide a fault."""
+    """On a GPU, ordinary matrices must not need the careful path, which would hide a fault.
+
+    These small stacks also get the kernels that large ones do.
+    """
     if here.on_gpu:
+        monkeypatch.setattr("multigpu.backend.cuda.fused.launch.MOST_ROLLED", 0)
         monkeypatch.setattr("multigpu.batched.fusing.unravel", None)
     return here
 
@@ -73,6 +80,42 @@ def test_triangles_and_hermitian_systems(trusted, dtype, n):
     assert is_solved(a, mg.solve(lower, b, assume_a="pos"), b)
     assert is_solved(np.tril(a), mg.solve_triangular(lower, b, lower=True), b)
     assert is_solved(np.triu(a), mg.solve_triangular(lower, b, lower=True, trans="C"), b)
+
+
+@pytest.mark.parametrize("n", [11, 32])
+def test_the_kernels_of_small_stacks(trusted, monkeypatch, dtype, n):
+    if not trusted.on_gpu:
+        pytest.skip("only a GPU has two builds of a kernel")
+    monkeypatch.setattr("multigpu.backend.cuda.fused.launch.MOST_ROLLED", 256)
+    test_general_systems(trusted, dtype, n)
+    test_triangles_and_hermitian_systems(trusted, dtype, n)
+    test_lu_takes_lapacks_pivots(trusted, dtype, (n, n))
+
+
+@pytest.mark.parametrize("k", [1, 7, 9])
+@pytest.mark.parametrize("n", [33, 96])
+def test_larger_triangles(trusted, dtype, n, k):
+    a, b = np.tril(regular(n, dtype) / 4) + np.eye(n, dtype=dtype), random((5, n, k), dtype, 1)
+    for lower, trans in product((True, False), "NC"):
+        given = lower_only(a) if lower else lower_only(a).swapaxes(1, 2).copy()
+        whole = a if lower else a.swapaxes(1, 2)
+        x = mg.solve_triangular(trusted.put(given), b, lower=lower, trans=trans)
+        assert is_solved(adjoint(whole) if trans == "C" else whole, x, b)
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 32), (33, 35, 37), (50, 34, 66), (64, 44, 36)])
+def test_larger_products(trusted, dtype, shape):
+    m, k, n = shape
+    a, b = random((3, 1, m, k), dtype), random((2, k, n), dtype, 1)
+    assert is_near(mg.matmul(trusted.put(a), b), wide(a) @ b, dtype)
+
+
+@pytest.mark.parametrize("n", [4, 40])
+def test_one_entry_that_overflows_is_found(here, dtype, n):
+    a = np.tile(np.eye(n, dtype=dtype), (3, 1, 1))
+    a[2, n - 1, n - 1] = 2 * np.finfo(dtype).max ** 0.5
+    with pytest.raises(np.linalg.LinAlgError, match=r"product \(2,\)"):
+        mg.matmul(here.put(a), a)
 
 
 @pytest.mark.parametrize("n", [5, 35])
@@ -223,7 +266,7 @@ def test_nan_anywhere_is_found(here, n):
         for function in functions:
             with pytest.raises(ValueError, match=rf"matrix \(1, 0\), at row {i}, column {j}"):
                 function(here.put(a))
-        for function in (mg.solve, mg.matmul, mg.lstsq):
+        for function in (mg.solve, mg.matmul, mg.lstsq, partial(mg.solve_triangular, lower=True)):
             for pair in ((a, a[0]), (a[0], a)):
                 with pytest.raises(ValueError, match=r"NaN or infinity in matrix \(1, 0\)"):
                     function(*map(here.put, pair))

@@ -85,9 +85,6 @@ class CudaBackend:
         self.stream, self.timer = self._streams.stream, self._streams.timer
         self.synchronize = self._streams.synchronize
         self.sparse: Sparse = CudaSparse(lambda: self._streams.handle("sparse"))
-        self.fused: FusedStacks | None = CudaFused(
-            partial(self._streams.handle, "blas", exact=True)
-        )
         # Only data-centre cards run FP64 at speed; the others emulate its tensor instruction.
         runtime = cupy.cuda.runtime
         ratio = runtime.deviceGetAttribute(
@@ -95,6 +92,8 @@ class CudaBackend:
         )
         self._capability = int(cupy.cuda.Device(device).compute_capability) // 10
         self.tensor = self._capability >= 8 and ratio <= 4
+        handles = partial(self._streams.handle, exact=True)
+        self.fused: FusedStacks | None = CudaFused(handles, tensor=self.tensor)
 
     def serve(self, sharers: int, maximum_pool: int | None) -> Pool:
         """Become a worker's backend: one pool for the process, all handles, and IPC."""

@@ -89,7 +89,10 @@ def _solve_fast(systems: Systems, operands: Sequence[Array], flags: int, floor: 
     rows, axis = launch.parts * side, int(not systems.interleaved)
     shape = (systems.count, rows) if axis else (rows, systems.count)
     interfaces = cupy.empty((4 * side + 1, *shape), systems.dtype)
-    strides, drives = (rows, 1) if axis else (1, systems.count), cupy.zeros(systems.count, np.uint32)
+    strides, drives = (
+        (rows, 1) if axis else (1, systems.count),
+        cupy.zeros(systems.count, np.uint32),
+    )
     levels = (
         systems.argument(operands),
         by_value([flags], launch.tiling),

@@ -26,6 +26,7 @@ def solve_general_bands(problem: GeneralBands) -> tuple[Array, Findings]:
         return x, _by_blocks(stack, problem, bands, cupy.arange(stack.count, dtype=np.int64), x)
 
     sides = min(k, _SIDES_AT_ONCE)
+    stack.is_small &= n <= programs.BLOCKED
     program = programs.narrow_bands(m, sides, x.dtype, blocks=bool(problem.order))
     scratch = stack.empty(-(-n // m) * m, 3 * m + sides)
     for start in range(0, k, sides):

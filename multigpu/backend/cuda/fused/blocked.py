@@ -8,16 +8,20 @@ import cupy
 import numpy as np
 
 from multigpu.backend.cuda import blas
+from multigpu.backend.cuda.eigh import eigh as cusolver_eigh
 from multigpu.backend.cuda.fused import programs
 from multigpu.backend.cuda.fused.launch import NO_OPERAND, Launches
 from multigpu.backend.cuda.fused.programs import Kind
 from multigpu.backend.cuda.systems import by_value, indices
+from multigpu.backend.entries import IN_RANGE
 from multigpu.backend.fused_protocol import Fused
 from multigpu.backend.protocol import Array
 
 _DETERMINANT_BYTES = 32
+_MOST_SIDES_IN_PLACE, _SIDES_AT_ONCE = 8, 4
+"""More right-hand sides are worth a copy of the triangle, and products by cuBLAS."""
 _PROBES = {32: 12, 64: 2}
-"""These go with `MARGIN` in panels.cu."""
+"""These go with `MARGIN` in workspace.cu."""
 
 
 class Read(Enum):
@@ -32,7 +36,7 @@ class _Workspace:
     def __init__(
         self, stack: Launches, handle: int, a: Array, sides: int = 0, *, padded: bool = True
     ) -> None:
-        self.stack, self.handle, self.program = stack, handle, programs.panels(a.dtype)
+        self.stack, self.handle, self.program = stack, handle, programs.workspace(a.dtype)
         self.m, self.n = a.shape[-2:]
         self.width = self.n + sides
         self.pitch = self.width + padded * (-self.width % (32 // a.itemsize))
@@ -40,11 +44,13 @@ class _Workspace:
         self.norms = stack.empty(dtype=np.finfo(a.dtype).dtype)
         sizes = indices(self.m, self.n, self.width, self.pitch)
         self._struct = by_value([self.array.data.ptr], sizes)
-        step, end = self.program.macro("WIDTH"), min(self.m, self.n)
+        step, end = programs.PANEL_WIDTH, min(self.m, self.n)
         self.panels = [range(start, min(start + step, end)) for start in range(0, end, step)]
 
     def run(self, name: str, threads: int, *arguments: object) -> None:
-        self.stack.of_blocks(self.program, name, min(threads, 256), self._struct, *arguments)
+        is_panel = name in programs.PANEL_STEPS
+        program = programs.panels(name, self.array.dtype) if is_panel else self.program
+        self.stack.of_blocks(program, name, min(threads, 256), self._struct, *arguments)
 
     def gather(
         self, a: Array, read: Read, b: Array = None, k: int = 0, *, conjugate: bool = False
@@ -136,11 +142,43 @@ def solve(stack: Launches, handle: int, kind: Kind, a: Array, b: Array) -> Fused
 def solve_triangular(
     stack: Launches, handle: int, kind: Kind, a: Array, b: Array, *, conjugate: bool, unit: bool
 ) -> Fused:
-    if lower := kind is Kind.LOWER:  # With its rows and columns reversed, it is upper.
+    (n, k), lower = b.shape[-2:], kind is Kind.LOWER
+    # With its rows and columns reversed, a lower triangle is an upper one.
+    if k <= _MOST_SIDES_IN_PLACE:
+        x = out = stack.empty(n, k)
+        if not lower:
+            a, b, x = a[..., ::-1, ::-1], b[..., ::-1, :], x[..., ::-1, :]
+        sides, operands = 1 if k == 1 else _SIDES_AT_ONCE, map(stack.operand, (a, b, x))
+        arguments = *operands, n, k, int(conjugate), int(unit)
+        stack.of_teams(programs.triangle(sides, a.dtype), "solve", *arguments, parts=-(-k // sides))
+        return stack.finish(out)
+    if lower:
         a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
-    work = _Workspace(stack, handle, a, k := b.shape[-1])
+    work = _Workspace(stack, handle, a, k)
     work.gather(a, Read.UNIT_UPPER if unit else Read.UPPER, b, k, conjugate=conjugate)
     return work.solution(k, reverse=lower)
+
+
+def eigh(stack: Launches, handle: int, vectors: bool, a: Array) -> Fused | None:
+    """Give cuSOLVER the whole stack, unless any matrix needs scaling or is not finite."""
+    work = _Workspace(stack, 0, a, padded=False)
+    work.gather(a, Read.HERMITIAN, conjugate=True)
+    norms = work.norms.get()
+    is_in_range = (norms >= work.n / 2**IN_RANGE) & (norms < 2**IN_RANGE)
+    if not (is_in_range | (norms == 0)).all() or stack.flags.verdict():
+        return None
+    v = work.array.swapaxes(-2, -1)
+    w = cusolver_eigh(handle, work.array.reshape(-1, work.n, work.n).swapaxes(1, 2), vectors)
+    return Fused([w.reshape(*stack.batch, work.n), v][: 1 + vectors], None)
+
+
+def matmul(stack: Launches, a: Array, b: Array) -> Fused:
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    program, out = programs.tensor_matmul(m, k, n, a.dtype), stack.empty(m, n)
+    tiles = -(-m // (16 * program.macro("TALL"))) * -(-n // (8 * program.macro("WIDE")))
+    warps, arguments = program.macro("WARPS"), (stack.operand(a), stack.operand(b), out)
+    stack.run(program, "matmul", (-(-stack.count * tiles // warps),), 32 * warps, *arguments)
+    return stack.finish(out)
 
 
 def svd(stack: Launches, vectors: bool, a: Array) -> Fused:

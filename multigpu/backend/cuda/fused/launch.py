@@ -6,9 +6,11 @@ import math
 from functools import lru_cache
 
 import cupy
+import numpy as np
 
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.cuda.flags import Flags
+from multigpu.backend.cuda.fused.programs import rolled
 from multigpu.backend.cuda.programs import Program
 from multigpu.backend.cuda.systems import by_value, indices
 from multigpu.backend.fused_protocol import Fused
@@ -17,6 +19,9 @@ from multigpu.backend.protocol import Array, DType
 Shape = tuple[int, ...]
 
 NO_OPERAND = by_value([0], indices(*[0] * 7))
+_ROW_AND_COLUMN = slice(5, 7)
+MOST_ROLLED = 256
+"""So few matrices leave most of a GPU idle, and are not worth seconds of compiling."""
 
 
 @lru_cache(maxsize=1024)
@@ -51,6 +56,7 @@ class Launches:
     def __init__(self, batch: Shape, dtype: DType, *, growth: bool = False) -> None:
         self.batch, self.dtype, self.count = batch, dtype, math.prod(batch)
         self.flags, self._copies = Flags(self.count, growth=growth), list[Array]()
+        self.is_small = self.count <= MOST_ROLLED
         self._struct = by_value([self.flags.address], indices(self.count))
 
     def operand(self, x: Array, core: int = 2) -> Array:
@@ -61,6 +67,12 @@ class Launches:
             return self.operand(self._copies[-1], core)
         return by_value([x.data.ptr], layout)
 
+    def in_rows(self, x: Array, width: int) -> Array:
+        """As `operand`, with each C-contiguous matrix seen as rows of this width."""
+        fields = self.operand(x).view(np.int64).copy()
+        fields[_ROW_AND_COLUMN] = width, 1
+        return fields.view(NO_OPERAND.dtype)
+
     def empty(self, *shape: int, dtype: DType | type | None = None) -> Array:
         return cupy.empty((*self.batch, *shape), dtype or self.dtype)
 
@@ -68,6 +80,7 @@ class Launches:
         """Give each matrix to a team, or to one in each of so many `parts`."""
         threads = 32 * program.macro("WARPS")
         blocks = -(-self.count * program.macro("LANES") // threads)
+        program = rolled(program) if self.is_small and parts == 1 else program
         self.run(program, name, (blocks, parts), threads, *arguments)
 
     def of_blocks(self, program: Program, name: str, threads: int, *arguments: object) -> None:

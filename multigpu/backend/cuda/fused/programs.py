@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from enum import Enum
 from functools import cache
@@ -12,6 +13,7 @@ from multigpu.backend.protocol import DType
 
 SMALL, BLOCKED = 32, 256
 """Up to these sides a matrix takes a part of a warp, and a block."""
+PANEL_STEPS, PANEL_WIDTH = ("lu_panel", "cholesky_panel", "substitute_panel"), 16
 _BYTES_IN_A_LANE = 272
 _SHARED_BYTES = 47 * 2**10
 
@@ -94,8 +96,41 @@ def svd(m: int, n: int, dtype: DType, job: SvdJob) -> Program:
 
 
 @cache
-def panels(dtype: DType) -> Program:
-    return Program("stacks/panels.cu", dtype, (("WIDTH", 16), ("LANES", 32), ("WARPS", 1)))
+def rolled(program: Program) -> Program:
+    """Return the build for a small stack, which is another only if this one compiles slowly."""
+    name, macros = program.file.removeprefix("stacks/"), dict(program.macros)
+    if name not in ("cholesky.cu", "lu.cu", "solve.cu", "solve_vector.cu", "narrow_bands.cu"):
+        return program
+    side = macros.get("N") or 2 * macros["M"]
+    is_slow = side * macros.get("M", side) * (3 if program.dtype.kind == "c" else 1) > 256
+    return program._replace(macros=(*program.macros, ("ROLLED", 1))) if is_slow else program
+
+
+@cache
+def triangle(sides: int, dtype: DType) -> Program:
+    shape = ("SIDES", sides), ("LANES", 32), ("WARPS", 1 if dtype.itemsize == 16 else 2)
+    return Program("stacks/triangle.cu", dtype, shape)
+
+
+@cache
+def tensor_matmul(m: int, k: int, n: int, dtype: DType) -> Program:
+    run = math.gcd(k, n, 16 // dtype.itemsize)
+    tall, most = 2, 4 if dtype.kind == "f" else 2
+    wide = -(-n // (8 * run * -(-n // (8 * most)))) * run
+    shape = {"M": m, "K": k, "N": n, "RUN": run, "TALL": tall, "WIDE": wide, "AHEAD": 4 // run}
+    return Program(
+        "stacks/tensor_matmul.cu", dtype, (*shape.items(), ("WARPS", 4), ("BLOCKS_PER_SM", 3))
+    )
+
+
+def workspace(dtype: DType) -> Program:
+    return Program("stacks/workspace.cu", dtype)
+
+
+@cache
+def panels(name: str, dtype: DType) -> Program:
+    shape = ("STEP", PANEL_STEPS.index(name)), ("WIDTH", PANEL_WIDTH), ("LANES", 32), ("WARPS", 1)
+    return Program("stacks/panels.cu", dtype, shape)
 
 
 @cache
@@ -135,5 +170,8 @@ def some_programs() -> Iterator[Program]:
         yield svd(next(sides), next(sides), dtype, next(jobs))
     widest = DTYPES[-1]
     yield from (solve_vector(11, widest), matmul(3, 3, 3, widest, chain=True))
-    yield from (panels(DTYPES[0]), panels(widest), matmul(SMALL, SMALL, SMALL, widest))
+    for dtype in (DTYPES[0], widest):
+        yield from (workspace(dtype), *(panels(name, dtype) for name in PANEL_STEPS))
+    yield from (triangle(1, DTYPES[0]), triangle(4, widest), matmul(SMALL, SMALL, SMALL, widest))
+    yield rolled(solve(SMALL, widest, Kind.DEFINITE))
     yield from (solve(SMALL, widest, Kind.GENERAL), svd(SMALL, SMALL, widest, SvdJob.VECTORS))

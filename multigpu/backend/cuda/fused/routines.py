@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import cupy
 import numpy as np
@@ -18,6 +19,9 @@ _KINDS = {"gen": Kind.GENERAL, "sym": Kind.SYMMETRIC, "her": Kind.HERMITIAN, "po
 _SIDES_FOR_A_MATRIX = 1024
 """A block takes all of a matrix's right-hand sides, so few matrices with many would idle a GPU."""
 _ENOUGH_BLOCKS = 128
+TENSOR_SIDES = {"f": (17, 256), "d": (17, 256), "F": (17, 256), "D": (17, 256)}
+"""Between these sides, products are fastest by kernels/stacks/tensor_matmul.cu."""
+_BYTES_FOR_A_LANE = 128
 
 
 def _side(*stacks: Array) -> int:
@@ -29,11 +33,18 @@ def _suits_blocks(batch: Batch, a: Array, b: Array) -> bool:
     return _side(a) <= BLOCKED and busy and b.shape[-1] < 2**22
 
 
+def _suits_tensor_cores(a: Array, b: Array) -> bool:
+    least, most = TENSOR_SIDES[a.dtype.char]
+    if min(*a.shape[-2:], b.shape[-1]) < least or _side(a, b) > most:
+        return False
+    return all(x.flags.c_contiguous and x.data.ptr % 16 == 0 for x in (a, b))
+
+
 class CudaFused:
     """See `FusedStacks`."""
 
-    def __init__(self, blas_handle: Callable[[], int]) -> None:
-        self._handle = blas_handle
+    def __init__(self, handles: Callable[[str], int], *, tensor: bool) -> None:
+        self._handles, self._handle, self._tensor = handles, partial(handles, "blas"), tensor
 
     def cholesky(self, batch: Batch, upper: bool, a: Array) -> Fused | None:
         if _side(a) > BLOCKED:
@@ -90,6 +101,8 @@ class CudaFused:
         return None
 
     def matmul(self, batch: Batch, a: Array, b: Array) -> Fused | None:
+        if self._tensor and _suits_tensor_cores(a, b):
+            return blocked.matmul(Launches(batch, a.dtype), a, b)
         if _side(a, b) > SMALL:
             return None
         stack = Launches(batch, a.dtype)
@@ -99,7 +112,11 @@ class CudaFused:
         return small.chain(Launches(a.shape[:-3], a.dtype), a) if _side(a) <= SMALL else None
 
     def eigh(self, batch: Batch, vectors: bool, a: Array) -> Fused | None:
-        return small.eigh(Launches(batch, a.dtype), vectors, a) if _side(a) <= SMALL else None
+        if _side(a) > BLOCKED:
+            return None
+        if _side(a) > SMALL:
+            return blocked.eigh(Launches(batch, a.dtype), self._handles("solver"), vectors, a)
+        return small.eigh(Launches(batch, a.dtype), vectors, a)
 
     def svd(self, batch: Batch, vectors: bool, a: Array) -> Fused | None:
         if _side(a) <= SMALL:
@@ -122,8 +139,14 @@ class CudaFused:
         if kind == "rows" or (kind == "fro" and a.strides[-2] < a.strides[-1]):
             a, m, n = a.swapaxes(-2, -1), n, m
         lanes, out = programs.power_of_two_from(n), stack.empty(dtype=np.finfo(a.dtype).dtype)
-        threads = 256 if lanes < 32 else lanes
-        arguments = stack.operand(a), m, n, lanes, int(kind == "fro"), out
+        operand, rest = stack.operand(a), n
+        if kind == "fro" and a.strides[-2:] == (n * a.itemsize, a.itemsize):
+            lanes = programs.power_of_two_from(-(-m * n * a.itemsize // _BYTES_FOR_A_LANE))
+            lanes = min(max(lanes, min(32 // a.itemsize, n & -n)), 32 if lanes <= 256 else 256)
+            rows = -(-m * n // lanes)
+            operand, m, n, rest = stack.in_rows(a, lanes), rows, lanes, m * n - (rows - 1) * lanes
+        threads = 256 if lanes <= 32 else lanes
+        arguments = operand, m, n, rest, lanes, int(kind == "fro"), out
         blocks = -(-stack.count * lanes // threads)
         stack.run(programs.norm(a.dtype), "norms", (blocks,), threads, *arguments)
         return stack.finish(out)

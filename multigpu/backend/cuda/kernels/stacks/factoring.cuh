@@ -1,20 +1,13 @@
 // LU and Cholesky of a matrix whose rows are in a team's registers, and substitution.
 #include "stacks/teams.cuh"
 
-template <int VALUE>
-struct Constant {
-  __device__ constexpr operator int() const { return VALUE; }
-};
-// This is an unrolled loop whose counter is a constant to the loops inside it, which compiles faster.
-template <int COUNT, int FIRST = 0, class Body>
-__device__ __forceinline__ void repeat(const Body& body) {
-  if constexpr (COUNT == 1) {
-    body(Constant<FIRST>());
-  } else if constexpr (COUNT > 1) {
-    repeat<COUNT / 2, FIRST>(body);
-    repeat<COUNT - COUNT / 2, FIRST + COUNT / 2>(body);
-  }
-}
+// With its loops ROLLED, a kernel compiles in a tenth of the time, and keeps its rows in local memory.
+#if ROLLED
+#undef UNROLLED
+#undef UNROLLED_FROM
+#define UNROLLED_FROM(i, first, end) _Pragma("unroll 1") for (int i = (first); i < (end); ++i)
+#define UNROLLED(i, count) UNROLLED_FROM(i, 0, count)
+#endif
 
 // Candidates for a pivot compare as integers, of which the lowest BITS name the row's place, so
 // that the first row wins a tie. NaN wins too. An exact key keeps over 40 bits of the entry, and
@@ -65,12 +58,27 @@ struct Elimination : Rows<ROWS, COLUMNS> {
   // This leaves L and U in the rows. `diagonal(k, pivot, its inverse, whether it was swapped)`
   // gives what takes the pivot's place.
   template <int STEPS, bool EXACT, class Diagonal>
-  __device__ void run(const Team& team, Diagonal diagonal) {
-    repeat<STEPS>([&](auto step) {
-      constexpr int k = step;
+  __device__ void run(const Team& team, Diagonal diagonal, Scalar* shared = nullptr) {
+    [[maybe_unused]] constexpr int PITCH = (COLUMNS + PER_PACKET - 1) / PER_PACKET * PER_PACKET;
+    typedef Packet<Scalar, PER_PACKET> Entries;
+    __syncwarp();
+    UNROLLED(k, STEPS) {
       const int winner = choose<EXACT>(team, k);
       const Found row = find(team, winner);
+#if THROUGH_SHARED
+      Entries* passed = reinterpret_cast<Entries*>(shared + k % 2 * PITCH);
+      UNROLLED(r, SLOTS)
+        if (row.mine[r])
+          UNROLLED_FROM(p, k / PER_PACKET, PITCH / PER_PACKET) {
+            Entries entries;
+            UNROLLED(e, PER_PACKET) entries.at[e] = at[r][min(p * PER_PACKET + e, COLUMNS - 1)];
+            passed[p] = entries;
+          }
+      __syncwarp();
+      const auto of_pivot_row = [&](int j) { const Entries entries = passed[j / PER_PACKET]; return entries.at[j % PER_PACKET]; };
+#else
       const auto of_pivot_row = [&](int j) { return team.from(own(row, j), row.holder); };
+#endif
       const Scalar pivot = of_pivot_row(k);
       const Scalar inverse = EXACT ? reciprocal(pivot) : quick_reciprocal(pivot);
       const Scalar kept = diagonal(k, pivot, inverse, winner != k);
@@ -87,7 +95,7 @@ struct Elimination : Rows<ROWS, COLUMNS> {
         const Scalar u = of_pivot_row(j);
         UNROLLED(r, SLOTS) at[r][j] = multiply_add(-multiplier[r], u, at[r][j]);
       }
-    });
+    }
   }
 
   // Returns the place of the largest entry in column k, from row k on.
@@ -110,8 +118,7 @@ template <bool INVERTED, int ORDER>
 __device__ bool factor_definite(const Team& team, Rows<ORDER, ORDER>& a) {
   constexpr int SLOTS = Rows<ORDER, ORDER>::SLOTS;
   bool sound = true;
-  repeat<ORDER>([&](auto step) {
-    constexpr int k = step;
+  UNROLLED(k, ORDER) {
     const bool on_diagonal = team.member == k % LANES;
     const Real pivot = team.from(real_part(as_diagonal(a.at[k / LANES][k])), k % LANES);
     const Real root = quick_root(pivot), inverse = quick_reciprocal(root);
@@ -124,7 +131,7 @@ __device__ bool factor_definite(const Team& team, Rows<ORDER, ORDER>& a) {
       UNROLLED(r, SLOTS)
         if (r >= j / LANES) a.at[r][j] = multiply_add(-a.at[r][k], l, a.at[r][j]);
     }
-  });
+  }
   return sound;
 }
 
@@ -132,8 +139,8 @@ __device__ bool factor_definite(const Team& team, Rows<ORDER, ORDER>& a) {
 // reciprocals unless it is UNIT.
 template <bool LOWER, bool UNIT, int COUNT, int ORDER, class Entry>
 __device__ void substitute(Scalar (&x)[COUNT][ORDER], Entry entry) {
-  repeat<ORDER>([&](auto counter) {
-    constexpr int step = counter, i = LOWER ? step : ORDER - 1 - step;
+  UNROLLED(step, ORDER) {
+    const int i = LOWER ? step : ORDER - 1 - step;
     UNROLLED(earlier, step) {
       const int j = LOWER ? earlier : ORDER - 1 - earlier;
       const Scalar a = -entry(i, j);
@@ -141,5 +148,5 @@ __device__ void substitute(Scalar (&x)[COUNT][ORDER], Entry entry) {
     }
     if (!UNIT)
       UNROLLED(c, COUNT) x[c][i] = x[c][i] * entry(i, i);
-  });
+  }
 }

@@ -1,57 +1,9 @@
-// LU, Cholesky and substitution for matrices of up to 256 rows, a panel of WIDTH at a time, with a
-// block for each matrix. fused/blocked.py calls cuBLAS for the products between the panels.
+// LU, Cholesky and substitution in the workspace, a panel of WIDTH at a time. STEP says which of
+// them is compiled. fused/blocked.py calls cuBLAS for the products between the panels.
 #include "stacks/factoring.cuh"
-#include "stacks/blocks.cuh"
+#include "stacks/workspace.cuh"
 
-// Each matrix is followed, in the same rows, by its right-hand sides, and then by any probes.
-struct Work {
-  Scalar* base;
-  Index m, n, width, pitch;
-
-  __device__ Scalar& operator()(int i, int j) const {
-    return base[(blockIdx.x * m + i) * pitch + j];
-  }
-};
-
-// These are the values of `Read` in fused/blocked.py.
-enum { WHOLE, UPPER, UNIT_UPPER, SYMMETRIC, HERMITIAN };
-// Single precision has little range to spare, so it has twelve probes, and a small margin.
-constexpr Real MARGIN = IS_DOUBLE ? PROBE_MARGIN : 4;
 typedef Scalar Square[WIDTH][WIDTH + PER_PACKET];
-
-// This fills the workspace, and notes each matrix's 1-norm. Without b, its `k` columns are the
-// identity's.
-extern "C" __global__ void __launch_bounds__(256)
-    gather(const Batch batch, const Work work, const Operand a, Index read, Index conjugate,
-           const Operand b, Index k, Real* norms) {
-  const Scalar *matrix = a.base + a.offset(blockIdx.x), *sides = b.base + b.offset(blockIdx.x);
-  Real norm = 0;
-  bool sound = true;
-  for (int j = threadIdx.x; j < work.width; j += blockDim.x) {
-    const int side = j - work.n;
-    const auto entry = [&](int i) {
-      if (side >= k) return Scalar(probe_entry(side - k, i));
-      if (side >= 0) return b.base ? sides[i * b.row + side * b.column] : Scalar(i == side);
-      if ((read == UPPER && i > j) || (read == UNIT_UPPER && i >= j)) return Scalar(i == j);
-      const bool mirrored = read >= SYMMETRIC && i < j;
-      const Scalar x = matrix[mirrored ? j * a.row + i * a.column : i * a.row + j * a.column];
-      return conjugate || (mirrored && read == HERMITIAN) ? conjugated(x)
-             : read == HERMITIAN && i == j                ? as_diagonal(x)
-                                                          : x;
-    };
-    Real sum = 0;
-    for (int top = 0; top < work.m; top += 8) {
-      Scalar x[8];
-      UNROLLED(r, 8) x[r] = top + r < work.m ? entry(top + r) : Scalar(0);
-      UNROLLED(r, 8)
-        if (top + r < work.m) sum += magnitude(work(top + r, j) = x[r]);
-    }
-    sound &= side < 0 ? is_finite(sum) : is_safe_side(sum);
-    if (side < 0) norm = max(norm, sum);
-  }
-  norms[blockIdx.x] = across_block(norm, Maximum());
-  if (!sound) batch.doubt(blockIdx.x);
-}
 
 // This solves with a triangle for the panel's rows of one column. Rows that are missing are zero.
 template <bool LOWER, bool UNIT>
@@ -63,6 +15,7 @@ __device__ void finish_column(const Work& work, int start, int rows, int column,
   asm volatile("" ::: "memory");  // This keeps the compiler from holding the triangle in registers.
 }
 
+#if STEP == 0
 // This factors the panel at `start`, with a thread for each row. It then swaps the rows in the
 // columns from `swapped_from` on, and solves for the panel's rows of U, with a thread for each
 // column. `origins` and `products` carry the permutation and the determinant to the next panel.
@@ -159,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(256, 2)
     finish_column<true, true>(work, start, steps, column, x, triangle, c >= start);
   }
 }
-
+#elif STEP == 1
 // For A = U^H U, this gives the rows of U from `start` on, once the earlier rows' products have
 // been taken from them. The first warp factors the diagonal block, with a lane for each column.
 extern "C" __global__ void __launch_bounds__(128, 4)
@@ -186,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     finish_column<true, false>(work, start, steps, column, x, triangle);
   }
 }
-
+#else
 // This solves with U's diagonal block at `start`, once the later rows' products have been taken
 // from the right-hand sides.
 extern "C" __global__ void __launch_bounds__(128, 4)
@@ -210,53 +163,4 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     finish_column<false, false>(work, start, steps, column, x, triangle);
   }
 }
-
-// This copies out the `k` solutions, with their rows `reversed` or not. The matrix's condition is
-// judged by the probes, or by the solutions if they are its `inverse`.
-extern "C" __global__ void __launch_bounds__(256)
-    scatter(const Batch batch, const Work work, Index k, Index reversed, Index inverse,
-            const Real* norms, Scalar* out) {
-  out += blockIdx.x * work.n * k;
-  for (int side = threadIdx.x; side < work.width - work.n; side += blockDim.x) {
-    Real sum = 0;
-    for (int top = 0; top < work.n; top += 8) {
-      Scalar x[8];
-      UNROLLED(r, 8) x[r] = top + r < work.n ? work(top + r, work.n + side) : Scalar(0);
-      UNROLLED(r, 8) {
-        sum += magnitude(x[r]);
-        if (side < k && top + r < work.n)
-          out[(reversed ? work.n - 1 - top - r : top + r) * k + side] = x[r];
-      }
-    }
-    const bool sound = side >= k || inverse
-                           ? is_well_conditioned(norms[blockIdx.x], inverse ? sum : sum * MARGIN)
-                           : is_finite(sum);
-    if (!sound) batch.doubt(blockIdx.x);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(256)
-    split(const Batch batch, const Work work, const int* origins, Index* p, Scalar* l, Scalar* u) {
-  const int m = work.m, n = work.n, k = min(m, n), j = threadIdx.x;
-  if (j < m) p[Index(blockIdx.x) * m + origins[Index(blockIdx.x) * m + j]] = j;
-  if (j >= n) return;
-  l += Index(blockIdx.x) * m * k, u += Index(blockIdx.x) * k * n;
-  Real sum = 0;
-  for (int top = 0; top < m; top += 8) {
-    Scalar x[8];
-    UNROLLED(r, 8) x[r] = top + r < m ? work(top + r, j) : Scalar(0);
-    UNROLLED(r, 8) {
-      const int i = top + r;
-      sum += magnitude(x[r]);
-      if (i < m && j < k) l[i * k + j] = i > j ? x[r] : Scalar(i == j);
-      if (i < k) u[i * n + j] = i > j ? Scalar(0) : x[r];
-    }
-  }
-  if (!is_finite(sum)) batch.doubt(blockIdx.x);
-}
-
-extern "C" __global__ void determinant(const Batch batch, const Determinant* products,
-                                       Scalar* values, Real* logs) {
-  const Index matrix = Index(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (matrix < batch.count && !products[matrix].store(matrix, values, logs)) batch.doubt(matrix);
-}
+#endif

@@ -64,6 +64,7 @@ template <int COUNT>
 __device__ void solve_columns(Matrix& a, Scalar (&x)[COUNT][N]) {
   const auto entry = [&](int i, int j) { return a(i, j); };
   if (KIND != UPPER) substitute<true, KIND != LOWER && KIND != DEFINITE>(x, entry);
+  if (KIND == DEFINITE) __syncwarp();  // This keeps the compiler from holding L for the next sweep.
   if (KIND == DEFINITE)
     substitute<false, false>(x, [&](int i, int j) { return conjugated(a(j, i)); });
   else if (KIND != LOWER)
