@@ -6,7 +6,7 @@ from itertools import cycle
 
 from cuda.bindings import nvrtc
 
-from multigpu.backend.cuda.fused.programs import some_programs
+from multigpu.backend.cuda.fused.programs import some_programs, tensor_programs
 from multigpu.backend.cuda.programs import OPTIONS, Program, every_program
 
 
@@ -33,6 +33,7 @@ def main() -> int:
     bands = (p for p in every_program(tensor=True) if p.file == "banded.cu")
     jobs = list(zip(cycle((75, 90, 90)), bands))
     jobs += zip(cycle((75, 90, 90)), some_programs())
+    jobs += zip(cycle((80, 90, 90)), tensor_programs())
     for architecture in (75, 90):
         others = (p for p in every_program(tensor=architecture == 90) if p.file != "banded.cu")
         jobs += [(architecture, program) for program in others]

@@ -49,10 +49,12 @@ def _lu(peer: str, lib: Any, a: Any) -> Any:
     return order, xp.tril(packed, -1) + eye, xp.triu(packed)
 
 
-def _peer(name: str, peer: str) -> Callable[..., Any] | None:
+def _peer(name: str, n: int, peer: str) -> Callable[..., Any] | None:
     """Return the peer's function that does the same work, if it has one for stacks."""
     lib = libraries()[peer][0]
     xp = lib.numpy if peer == "JAX" else lib
+    if (name, peer) == ("eigh", "PyTorch") and n > 32:  # It takes these one at a time.
+        return None
     special = {
         "matmul": xp.matmul,
         "lu": None if peer == "CuPy" else lambda a: _lu(peer, lib, a),
@@ -172,7 +174,7 @@ def _compiled_by_jax(case: Case) -> Callable[..., Any]:
     jax, count = libraries()["JAX"][0], case.slices()[1]
     widths = {"vector": (case.n, 1), "matrix": (case.n, case.n)}.get(ROUTINES[case.name].second)
     shapes = [jax.ShapeDtypeStruct((count, case.n, k), case.dtype) for k in widths or (case.n,)]
-    return jax.jit(_peer(case.name, "JAX")).lower(*shapes).compile()
+    return jax.jit(_peer(case.name, case.n, "JAX")).lower(*shapes).compile()
 
 
 def compare(case: Case, budget: float = math.inf) -> dict:
@@ -182,7 +184,7 @@ def compare(case: Case, budget: float = math.inf) -> dict:
     ours, timings = _timed(routine, getattr(mg, case.name), [given], last, budget), {}
     slices = [[x[i * count : (i + 1) * count].copy() for x in given] for i in range(parts)]
     for peer, (_, convert) in libraries().items():
-        if function := _compiled_by_jax(case) if peer == "JAX" else _peer(case.name, peer):
+        if function := _compiled_by_jax(case) if peer == "JAX" else _peer(case.name, case.n, peer):
             converted = [list(map(convert, own)) for own in slices]
             timings[peer] = _timed(routine, function, converted, last, budget)
     if cupy.cuda.runtime.memGetInfo()[0] < _LEAST_FREE:
@@ -216,8 +218,8 @@ def _sized(name: str, n: int, dtype: str) -> Case:
     """The peers' iterations take minutes on the usual stack, and above 32 run matrix by matrix."""
     if not ROUTINES[name].iterates:
         return Case(name, n, dtype)
-    count = 2**15 if n <= 32 else 2**10 if name == "eigh" else 16
-    return Case(name, n, dtype, min(STACK_BYTES // 16, n * n * np.dtype(dtype).itemsize * count))
+    count = 2**15 if n <= 32 else 2**13 if name == "eigh" else 16
+    return Case(name, n, dtype, min(STACK_BYTES // 4, n * n * np.dtype(dtype).itemsize * count))
 
 
 def every_size(names: Sequence[str] = tuple(ROUTINES)) -> Iterator[dict]:

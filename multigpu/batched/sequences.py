@@ -20,7 +20,7 @@ from multigpu.runtime.data.operands import as_operand, common_dtype, is_dask
 from multigpu.runtime.execution.executor import executor_of
 from multigpu.runtime.monitoring.telemetry import flops_in, named
 
-_SLICE_BYTES = 2**28
+_SLICE_BYTES = 2**29
 """No more exponentials than this are stored at once."""
 _RUN = 16
 """So many steps are multiplied one after another, and the runs side by side."""

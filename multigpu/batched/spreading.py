@@ -18,7 +18,7 @@ from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.batched.chunk import Chunk, on_device
 from multigpu.batched.lazy import common_chunks, map_batch
 from multigpu.batched.slab import origin_of
-from multigpu.runtime.data.operands import common_dtype, is_dask
+from multigpu.runtime.data.operands import broadcast_shapes, common_dtype, is_dask
 from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.data.regions import (
     Pieces,
@@ -68,7 +68,7 @@ def over_stack(
 
     `flops` is for one real matrix, and so are the further entries that it needs as `workspace`.
     """
-    batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
+    batch = broadcast_shapes(*[x.shape[:-2] for x in operands])
     operands = [with_axes(x, len(batch) + 2) for x in operands]
     executor, dtype = executor or executor_of(*operands), common_dtype(*operands)
     stored_bytes = dtype.itemsize * sum(math.prod(each.shape) for each in results)
@@ -146,7 +146,7 @@ def lazily_over_stack(
     Traces call the work `operation`, or else by the function's task name.
     """
     core, dtype = len(result), common_dtype(*operands)
-    batch = np.broadcast_shapes(*(x.shape[:-core] for x in operands))
+    batch = broadcast_shapes(*(x.shape[:-core] for x in operands))
     return map_batch(
         operation or task_name(function),
         OfBlocks(function, core, dtype),
@@ -173,7 +173,7 @@ class OfBlocks:
     def __call__(
         self, backend: Backend, origin: tuple[int, ...], options: tuple[object, ...], *blocks: Array
     ) -> Array:
-        batch = np.broadcast_shapes(*(x.shape[: -self.core] for x in blocks))
+        batch = broadcast_shapes(*(x.shape[: -self.core] for x in blocks))
         chunk = Chunk(backend, origin[: len(batch)], batch, self.dtype)
         return self.function(chunk, *options, *(on_device(backend, x, self.dtype) for x in blocks))
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from multigpu.backend.protocol import Array
 from multigpu.batched.slab import current_slab
-from multigpu.runtime.data.operands import positive_integer
+from multigpu.runtime.data.operands import broadcast_shapes, positive_integer
 
 
 def check_matrix(a: Array, block: object, *, square: bool, stack: bool = False) -> int | None:
@@ -38,7 +36,7 @@ def check_sides(shape: tuple[int, ...], b: Array) -> None:
 
 def check_stacks(of_a: tuple[int, ...], of_b: tuple[int, ...]) -> None:
     try:
-        np.broadcast_shapes(of_a[:-2], of_b[:-2])
+        broadcast_shapes(of_a[:-2], of_b[:-2])
     except ValueError:
         raise ValueError(
             f"the stacks a and b must broadcast, but their shapes are {of_a} and {of_b}"

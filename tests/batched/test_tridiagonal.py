@@ -5,7 +5,28 @@ import multigpu as mg
 from tests.batched.bands import backward_error, solve, systems
 from tests.support import eps, random
 
-LENGTHS = [1, 2, 3, 4, 5, 16, 31, 64, 81, 100, 256, 513, 1023, 1024, 1025, 2048, 4096, 4099, 40_000]
+LENGTHS = [
+    1,
+    2,
+    3,
+    4,
+    5,
+    16,
+    31,
+    64,
+    81,
+    100,
+    256,
+    513,
+    1023,
+    1024,
+    1025,
+    2048,
+    3001,
+    4096,
+    4099,
+    40_000,
+]
 
 
 @pytest.mark.parametrize("n", LENGTHS)

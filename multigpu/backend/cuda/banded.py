@@ -53,7 +53,8 @@ def solve_banded(problem: Banded, *, out: Array) -> Findings:
     if len(chosen):
         breakdown, more = _solve_pivoting(systems, operands, chosen, problem.tolerance)
         grown.append(more)
-    return Findings(breakdown, np.unique(systems.in_c_order(np.concatenate(grown))))
+    found = np.concatenate(grown)
+    return Findings(breakdown, np.unique(systems.in_c_order(found)) if found.size else ())
 
 
 def matmul_tridiagonal(problem: Banded, *, out: Array) -> None:
@@ -128,9 +129,11 @@ def _solve_by_rotations(
         kernel(program, "expand")(*launch, (struct, stage, starts))
 
     solve(systems.n, 0, 0)
-    (doubtful, undefined, grown, _), numbers = findings.get().T, chosen.get()
-    left = numbers[doubtful > undefined]
-    return cupy.asarray(left) if left.size else left, numbers[grown > doubtful + undefined]
+    doubtful, undefined, grown, _ = findings.get().T
+    if not (doubtful.any() or grown.any()):
+        return (), np.empty(0, np.int64)
+    numbers = chosen.get()
+    return cupy.asarray(numbers[doubtful > undefined]), numbers[grown > doubtful + undefined]
 
 
 def _solve_pivoting(

@@ -40,13 +40,15 @@ def eigh(handle: int, a: Array, vectors: bool) -> Array:
     else:
         info = cupy.zeros(count, np.int32)
         step = _WORKSPACE_BYTES // (_BYTES_PER_MATRIX + 6 * a[0].nbytes)
+        hosts = []  # These must outlive the calls that are queued.
         for i in range(0, count, step):
             given, size = (handle, lapack.default_parameters(), *problem(i)), min(step, count - i)
             on_device, on_host = cusolverDn.xsyev_batched_buffer_size(*given, size)
-            work, host = cupy.cuda.alloc(on_device), np.empty(on_host, np.uint8)
-            buffers = work.ptr, on_device, host.ctypes.data, on_host
+            work = cupy.cuda.alloc(on_device)
+            hosts.append(np.empty(on_host, np.uint8))
+            buffers = work.ptr, on_device, hosts[-1].ctypes.data, on_host
             cusolverDn.xsyev_batched(*given, *buffers, info[i:].data.ptr, size)
-            cupy.cuda.get_current_stream().synchronize()  # before the host's buffer goes
+            del work
         failed = bool(info.get().any())
     if failed:
         raise not_converged("cuSOLVER's eigensolver")

@@ -30,6 +30,8 @@ class Flags:
         return verdict
 
     def raised(self) -> Array:
+        if self._count == 1:  # The verdict has said it.
+            return cupy.zeros(1, np.int64)
         (flags,) = nearby(cupy.ndarray((self._count,), np.uint8, self._memory))
         return cupy.asarray(np.flatnonzero(flags))
 

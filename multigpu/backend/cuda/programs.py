@@ -154,7 +154,9 @@ def banded(
 ) -> Program:
     # A thread keeps its rows, and nearly as much again in eliminated form.
     registers = 42 + rows * dtype.itemsize * (7 if reach == 1 else 24) // 4
-    if registers < 160 and threads > 128:
+    if rows > 8:
+        registers = 255
+    elif registers < 160 and threads > 128:
         registers = min(registers, 128)  # a few spills cost less than a lone block
     shape = {"ROWS": rows, "THREADS": threads, "BLOCKS_PER_SM": _resident(threads, registers)}
     # The last five levels go by shuffles, where that is faster: they take more registers.
@@ -209,6 +211,7 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
     """Only the ways of cutting a block into systems are sampled: they take turns."""
     turns = cycle(range(11))
     yield modular()
+    yield from (banded(DTYPES[1], 1, 16, 1 << bits, Access.STAGED, bits, 0) for bits in (7, 8))
     for dtype in DTYPES:
         yield from (matrices(dtype), swaps(dtype), reflections(dtype), expm_steps(dtype))
         yield from (sparse(dtype), vectors(dtype), *panels(dtype))

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from multigpu.backend.cuda import programs
-from multigpu.backend.cuda.programs import Program
+from multigpu.backend.cuda.programs import Access, Program
 from multigpu.backend.cuda.systems import Systems, tiling
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
@@ -79,6 +79,11 @@ def one_pass(systems: Systems, floor: float) -> Launch | None:
     length = next(length for length in lengths if length << along >= rows)
     full = systems.n == side * length << along and length in programs.FULL_LENGTHS
     access = systems.access(_ALL, full=full, staging=not fit[1])
+    is_staged = systems.access(_ALL, full=False, staging=not fit[1]) is Access.STAGED
+    if is_staged and systems.dtype.char == "d" and side == 1 and length >= 6 and along >= 8:
+        # So large a block has its multiprocessor to itself, and fewer threads wait less for it.
+        along, access, fit = along - 1, Access.STAGED, (fit[0] // 2, 0)
+        length = -(-rows >> along)
     program = programs.banded(systems.dtype, systems.reach, length, fit[0], access, along, fit[1])
     return _whole_systems(systems, program, rows, along, fit[1], floor)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,12 @@ def _refuse_sparse_or_masked(x: object, like: object, name: str, instead: str) -
         )
     if isinstance(like, np.ma.MaskedArray) and (np.ma.is_masked(like) or not like.size):
         raise TypeError(f"{name} has masked entries; give them values with {name}.filled()")
+
+
+@lru_cache(maxsize=256)
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """NumPy's function makes an array for each shape, which is slow beside a fused kernel."""
+    return np.broadcast_shapes(*shapes)
 
 
 def is_python_scalar(x: object) -> bool:

@@ -114,13 +114,14 @@ def triangle(sides: int, dtype: DType) -> Program:
 
 @cache
 def tensor_matmul(m: int, k: int, n: int, dtype: DType) -> Program:
-    run = math.gcd(k, n, 16 // dtype.itemsize)
-    tall, most = 2, 4 if dtype.kind == "f" else 2
-    wide = -(-n // (8 * run * -(-n // (8 * most)))) * run
+    """A warp's tile is TALL by WIDE of the tensor instruction's, which is 16 by 8."""
+    run, is_real = math.gcd(k, n, 16 // dtype.itemsize), dtype.kind == "f"
+    tall = 2 if is_real and m >= 64 and m % 32 == 0 else 1
+    widest = 64 if is_real and run < 4 and 32 < n <= 56 else 32 if is_real else 16
+    wide = run * -(-n // (8 * run * -(-n // widest)))
     shape = {"M": m, "K": k, "N": n, "RUN": run, "TALL": tall, "WIDE": wide, "AHEAD": 4 // run}
-    return Program(
-        "stacks/tensor_matmul.cu", dtype, (*shape.items(), ("WARPS", 4), ("BLOCKS_PER_SM", 3))
-    )
+    launch = ("WARPS", 4), ("BLOCKS_PER_SM", 4 if tall * wide <= 4 else 3)
+    return Program("stacks/tensor_matmul.cu", dtype, (*shape.items(), *launch))
 
 
 def workspace(dtype: DType) -> Program:
@@ -154,6 +155,11 @@ def narrow_bands(m: int, sides: int, dtype: DType, *, blocks: bool) -> Program:
 
 def wide_bands(dtype: DType) -> Program:
     return Program("stacks/wide_bands.cu", dtype)
+
+
+def tensor_programs() -> Iterator[Program]:
+    """These need FP64 tensor cores."""
+    return (tensor_matmul(n, n, n, dtype) for dtype in DTYPES for n in (33, 64))
 
 
 def some_programs() -> Iterator[Program]:

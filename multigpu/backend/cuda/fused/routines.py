@@ -19,7 +19,7 @@ _KINDS = {"gen": Kind.GENERAL, "sym": Kind.SYMMETRIC, "her": Kind.HERMITIAN, "po
 _SIDES_FOR_A_MATRIX = 1024
 """A block takes all of a matrix's right-hand sides, so few matrices with many would idle a GPU."""
 _ENOUGH_BLOCKS = 128
-TENSOR_SIDES = {"f": (17, 256), "d": (17, 256), "F": (17, 256), "D": (17, 256)}
+_TENSOR_SIDES = {"f": (32, 256), "d": (25, 64), "F": (25, 256), "D": (16, 112)}
 """Between these sides, products are fastest by kernels/stacks/tensor_matmul.cu."""
 _BYTES_FOR_A_LANE = 128
 
@@ -34,7 +34,7 @@ def _suits_blocks(batch: Batch, a: Array, b: Array) -> bool:
 
 
 def _suits_tensor_cores(a: Array, b: Array) -> bool:
-    least, most = TENSOR_SIDES[a.dtype.char]
+    least, most = _TENSOR_SIDES[a.dtype.char]
     if min(*a.shape[-2:], b.shape[-1]) < least or _side(a, b) > most:
         return False
     return all(x.flags.c_contiguous and x.data.ptr % 16 == 0 for x in (a, b))

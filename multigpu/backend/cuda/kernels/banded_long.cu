@@ -68,6 +68,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
            const Interfaces interfaces) {
   __shared__ Vector firsts[THREADS];
   const Place place(systems, tiling);
+  const auto is_rejected = [&] {
+    return static_cast<volatile unsigned char*>(tiling.rejected)[place.flat];
+  };
+  if (__syncthreads_and(is_rejected())) return;
   const System system(systems, place.flat);
   Partition partition = {Partition::place(systems, tiling, place.flat, place.p, nullptr)};
   const Vector before = interfaces.unknown(place.flat, (place.p > 0 ? place.p : tiling.parts) - 1);
@@ -86,12 +90,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Real size = fmax(largest_of(x), largest_of(neighbours));
   if (is_finite(size) && has_grown(size, interfaces.drives[place.flat]))
     tiling.note_growth(place.flat, systems.count);
-  if (partition.is_solved(before, x, after, size)) return;
+  if (partition.is_solved(before, x, after, size) || is_rejected()) return;
 #pragma unroll 1
   for (Index p = max(place.p - FURTHEST, Index(0)); p < min(place.p + FURTHEST, tiling.parts);
        ++p) {
     const Vector further[] = {interfaces.unknown(place.flat, p)};
     size = fmax(size, largest_of(further));
+    if (p % 32 == 0 && is_rejected()) return;
   }
   if (!partition.is_solved(before, x, after, size)) tiling.reject(place.flat, systems.count);
 }

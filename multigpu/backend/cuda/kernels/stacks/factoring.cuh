@@ -58,27 +58,11 @@ struct Elimination : Rows<ROWS, COLUMNS> {
   // This leaves L and U in the rows. `diagonal(k, pivot, its inverse, whether it was swapped)`
   // gives what takes the pivot's place.
   template <int STEPS, bool EXACT, class Diagonal>
-  __device__ void run(const Team& team, Diagonal diagonal, Scalar* shared = nullptr) {
-    [[maybe_unused]] constexpr int PITCH = (COLUMNS + PER_PACKET - 1) / PER_PACKET * PER_PACKET;
-    typedef Packet<Scalar, PER_PACKET> Entries;
-    __syncwarp();
+  __device__ void run(const Team& team, Diagonal diagonal) {
     UNROLLED(k, STEPS) {
       const int winner = choose<EXACT>(team, k);
       const Found row = find(team, winner);
-#if THROUGH_SHARED
-      Entries* passed = reinterpret_cast<Entries*>(shared + k % 2 * PITCH);
-      UNROLLED(r, SLOTS)
-        if (row.mine[r])
-          UNROLLED_FROM(p, k / PER_PACKET, PITCH / PER_PACKET) {
-            Entries entries;
-            UNROLLED(e, PER_PACKET) entries.at[e] = at[r][min(p * PER_PACKET + e, COLUMNS - 1)];
-            passed[p] = entries;
-          }
-      __syncwarp();
-      const auto of_pivot_row = [&](int j) { const Entries entries = passed[j / PER_PACKET]; return entries.at[j % PER_PACKET]; };
-#else
       const auto of_pivot_row = [&](int j) { return team.from(own(row, j), row.holder); };
-#endif
       const Scalar pivot = of_pivot_row(k);
       const Scalar inverse = EXACT ? reciprocal(pivot) : quick_reciprocal(pivot);
       const Scalar kept = diagonal(k, pivot, inverse, winner != k);

@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   rows.run<N, false>(team, [&](int, Scalar pivot, Scalar, bool swapped) {
     product.multiply(pivot, swapped);
     return pivot;
-  }, tiles[team.warp][team.number].at);
+  });
   if (team.owns() && team.member == 0)
     team.doubt_unless(product.store(team.matrix, values, logs) && rows.sound);
 }

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     UNROLLED(j, N) rows.at[r][j] = a(i, j), of_column += magnitude(a(j, i));
     norm = max(norm, of_column);
   }
-  rows.run<N, false>(team, [](int, Scalar, Scalar inverse, bool) { return inverse; }, a.at);
+  rows.run<N, false>(team, [](int, Scalar, Scalar inverse, bool) { return inverse; });
 
   // The row at place k has the reciprocal of its pivot in column k.
   Real sizes[1 + PROBES] = {};
