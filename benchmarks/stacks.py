@@ -20,7 +20,7 @@ from multigpu.backend.cuda.fused.launch import MOST_ROLLED
 from tests.support import adjoint, relative_error, wide
 
 STACK_BYTES = 2**29
-SIDES = 2, 3, 5, 8, 12, 17, 24, 32, 33, 64, 128, 256
+SIDES = 2, 3, 7, 12, 17, 24, 32, 33, 48, 64, 128, 256
 DTYPES = "float32", "float64", "complex64", "complex128"
 _CHECKED, _SECONDS_FOR_EACH, _LEAST_FREE = 4, 0.02, 2**35
 

@@ -152,13 +152,14 @@ def test_products_and_norms(trusted, dtype, m, n):
         )
 
 
-@pytest.mark.parametrize("n", ORDERS[:-1])
+@pytest.mark.parametrize("n", [*ORDERS, 52])
 def test_eigh_of_hard_spectra(trusted, dtype, n):
     lists = [*spectra(n, dtype).values(), np.resize([1, -1, 0.5], n)]
     a = np.stack([with_eigenvalues(values, dtype) for values in lists])
     w, v = mg.to_numpy(*mg.eigh(trusted.put(lower_only(a))))
     assert is_orthonormal(v) and is_near(wide(a) @ v, v * w[:, None], dtype, scale=1)
-    np.testing.assert_allclose(w, np.linalg.eigvalsh(wide(a)), 0, (8 + n) * eps(dtype))
+    for values in (w, mg.to_numpy(mg.eigvalsh(trusted.put(lower_only(a))))):
+        np.testing.assert_allclose(values, np.linalg.eigvalsh(wide(a)), 0, (8 + n) * eps(dtype))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -252,7 +253,7 @@ def test_a_matrix_that_is_singular_to_working_precision_is_noticed(here, dtype, 
             call(here.put(a))
 
 
-@pytest.mark.parametrize("n", [4, 12, 33])
+@pytest.mark.parametrize("n", [4, 12, 33, 60])
 def test_nan_anywhere_is_found(here, n):
     functions = mg.lu, mg.inv, mg.det, mg.cholesky, mg.eigh, mg.svd, mg.pinv, mg.norm
     for i, j, value in (

@@ -17,7 +17,7 @@ from multigpu.backend.entries import IN_RANGE
 from multigpu.backend.fused_protocol import Fused
 from multigpu.backend.protocol import Array
 
-_DETERMINANT_BYTES = 32
+_DETERMINANT_BYTES, _SHARED_BYTES = 32, 46 * 2**10
 _MOST_SIDES_IN_PLACE, _SIDES_AT_ONCE = 8, 4
 """More right-hand sides are worth a copy of the triangle, and products by cuBLAS."""
 _PROBES = {32: 12, 64: 2}
@@ -160,6 +160,17 @@ def solve_triangular(
 
 
 def eigh(stack: Launches, handle: int, vectors: bool, a: Array) -> Fused | None:
+    n = a.shape[-1]
+    shared = (1 + vectors) * (n + n % 2) * (n + n % 2 + 1) * a.itemsize
+    if n > programs.LARGEST_JACOBI or shared > _SHARED_BYTES:
+        return _eigh_by_cusolver(stack, handle, vectors, a)
+    w, v = stack.empty(n, dtype=np.finfo(a.dtype).dtype), stack.empty(n, n) if vectors else 0
+    program, arguments = programs.large_eigh(a.dtype), (stack.operand(a), n, w, v)
+    stack.run(program, "eigh", (stack.count,), program.macro("THREADS"), *arguments, shared=shared)
+    return stack.finish(*(w, v)[: 1 + vectors])
+
+
+def _eigh_by_cusolver(stack: Launches, handle: int, vectors: bool, a: Array) -> Fused | None:
     """Give cuSOLVER the whole stack, unless any matrix needs scaling or is not finite."""
     work = _Workspace(stack, 0, a, padded=False)
     work.gather(a, Read.HERMITIAN, conjugate=True)

@@ -87,8 +87,10 @@ class Launches:
         """Give each matrix to a block, of whole warps."""
         self.run(program, name, (self.count,), 32 * max(-(-threads // 32), 1), *arguments)
 
-    def run(self, program: Program, name: str, grid: Shape, threads: int, *rest: object) -> None:
-        kernel(program, name)(grid, (threads,), (self._struct, *rest))
+    def run(
+        self, program: Program, name: str, grid: Shape, threads: int, *rest: object, shared: int = 0
+    ) -> None:
+        kernel(program, name)(grid, (threads,), (self._struct, *rest), shared_mem=shared)
 
     def finish(self, *results: Array) -> Fused:
         """Wait for the kernels."""

@@ -13,6 +13,8 @@ from multigpu.backend.protocol import DType
 
 SMALL, BLOCKED = 32, 256
 """Up to these sides a matrix takes a part of a warp, and a block."""
+LARGEST_JACOBI = 56
+"""Beyond this order cuSOLVER's eigensolver is the faster."""
 PANEL_STEPS, PANEL_WIDTH = ("lu_panel", "cholesky_panel", "substitute_panel"), 16
 _BYTES_IN_A_LANE = 272
 _SHARED_BYTES = 47 * 2**10
@@ -141,6 +143,12 @@ def large_svd(m: int, dtype: DType) -> Program:
     return Program("stacks/large_svd.cu", dtype, shape)
 
 
+@cache
+def large_eigh(dtype: DType) -> Program:
+    shape = ("LARGEST", LARGEST_JACOBI), ("THREADS", 192), ("LANES", 32), ("WARPS", 1)
+    return Program("stacks/large_eigh.cu", dtype, shape)
+
+
 def norm(dtype: DType) -> Program:
     return Program("stacks/norm.cu", dtype)
 
@@ -177,7 +185,11 @@ def some_programs() -> Iterator[Program]:
     widest = DTYPES[-1]
     yield from (solve_vector(11, widest), matmul(3, 3, 3, widest, chain=True))
     for dtype in (DTYPES[0], widest):
-        yield from (workspace(dtype), *(panels(name, dtype) for name in PANEL_STEPS))
+        yield from (
+            workspace(dtype),
+            large_eigh(dtype),
+            *(panels(name, dtype) for name in PANEL_STEPS),
+        )
     yield from (triangle(1, DTYPES[0]), triangle(4, widest), matmul(SMALL, SMALL, SMALL, widest))
     yield rolled(solve(SMALL, widest, Kind.DEFINITE))
     yield from (solve(SMALL, widest, Kind.GENERAL), svd(SMALL, SMALL, widest, SvdJob.VECTORS))

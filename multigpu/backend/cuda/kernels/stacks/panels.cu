@@ -41,9 +41,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   }
   int* order = origins + blockIdx.x * work.m + start;
   const int origin = start && exists ? order[me] : me;
-  Determinant product = start ? products[blockIdx.x] : Determinant{1, 0};
   int place = exists ? me : -1;
-  bool sound = true;
+  bool sound = true, odd = false;
 
   UNROLLED(k, WIDTH)
     if (k < steps) {
@@ -60,13 +59,14 @@ extern "C" __global__ void __launch_bounds__(256, 2)
       __syncthreads();
       int holder = 0;
       best = keys[k % 2][0];
+#pragma unroll 1
       for (int warp = 1; warp < blockDim.x / 32; ++warp)
         if (keys[k % 2][warp] > best) best = keys[k % 2][holder = warp];
       const Scalar* u = candidates[k % 2][holder];
       const int winner = 255 - int(best & 255);
       place = place == winner ? k : place == k ? winner : place;
       sound &= is_moderate(magnitude(u[k])) && (place <= k || magnitude(row[k]) <= magnitude(u[k]));
-      if (team.warp == 0) product.multiply(u[k], winner != k);
+      odd ^= winner != k;
       if (place > k) {
         row[k] = row[k] * reciprocal(u[k]);
         UNROLLED(j, WIDTH)
@@ -75,7 +75,6 @@ extern "C" __global__ void __launch_bounds__(256, 2)
     }
 
   if (!sound) batch.doubt(blockIdx.x);
-  if (me == 0) products[blockIdx.x] = product;
   if (exists) {
     order[place] = origin;
     UNROLLED(p, WIDTH / PER_PACKET) {
@@ -96,6 +95,12 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   if (me < WIDTH) targets[me] = me < steps ? place : 0;
   __syncthreads();
 
+  if (me == blockDim.x - 1) {
+    Determinant product = start ? products[blockIdx.x] : Determinant{1, 0};
+#pragma unroll 1
+    for (int k = 0; k < steps; ++k) product.multiply(triangle[k][k], odd && k == 0);
+    products[blockIdx.x] = product;
+  }
   for (int c = swapped_from + me; c < work.width - steps; c += blockDim.x) {
     const int column = c < start ? c : c + steps;
     Scalar x[1][WIDTH];
