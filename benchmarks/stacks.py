@@ -222,11 +222,11 @@ def _sized(name: str, n: int, dtype: str) -> Case:
     return Case(name, n, dtype, min(STACK_BYTES // 4, n * n * np.dtype(dtype).itemsize * count))
 
 
-def every_size(names: Sequence[str] = tuple(ROUTINES)) -> Iterator[dict]:
+def every_size() -> Iterator[dict]:
     """For each function, up to 32 and above it, the size and dtype at which its lead is least."""
     groups = [
         [_sized(name, n, dtype) for n in SIDES if (n <= 32) == small for dtype in DTYPES]
-        for name in names
+        for name in ROUTINES
         for small in (True, False)
     ]
     compile_first([case for cases in groups for case in cases])

@@ -143,16 +143,13 @@ def solve_triangular(
     stack: Launches, handle: int, kind: Kind, a: Array, b: Array, *, conjugate: bool, unit: bool
 ) -> Fused:
     (n, k), lower = b.shape[-2:], kind is Kind.LOWER
-    # With its rows and columns reversed, a lower triangle is an upper one.
     if k <= _MOST_SIDES_IN_PLACE:
-        x = out = stack.empty(n, k)
-        if not lower:
-            a, b, x = a[..., ::-1, ::-1], b[..., ::-1, :], x[..., ::-1, :]
-        sides, operands = 1 if k == 1 else _SIDES_AT_ONCE, map(stack.operand, (a, b, x))
-        arguments = *operands, n, k, int(conjugate), int(unit)
+        sides, out = 1 if k == 1 else _SIDES_AT_ONCE, stack.empty(n, k)
+        options = int(not lower), int(conjugate), int(unit)
+        arguments = stack.operand(a), stack.operand(b), n, k, *options, out
         stack.of_teams(programs.triangle(sides, a.dtype), "solve", *arguments, parts=-(-k // sides))
         return stack.finish(out)
-    if lower:
+    if lower:  # With its rows and columns reversed, it is upper.
         a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
     work = _Workspace(stack, handle, a, k)
     work.gather(a, Read.UNIT_UPPER if unit else Read.UPPER, b, k, conjugate=conjugate)

@@ -6,7 +6,6 @@ import math
 from functools import lru_cache
 
 import cupy
-import numpy as np
 
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.cuda.flags import Flags
@@ -19,7 +18,6 @@ from multigpu.backend.protocol import Array, DType
 Shape = tuple[int, ...]
 
 NO_OPERAND = by_value([0], indices(*[0] * 7))
-_ROW_AND_COLUMN = slice(5, 7)
 MOST_ROLLED = 256
 """So few matrices leave most of a GPU idle, and are not worth seconds of compiling."""
 
@@ -66,12 +64,6 @@ class Launches:
             self._copies.append(cupy.broadcast_to(x, (*self.batch, *x.shape[-core:])).copy())
             return self.operand(self._copies[-1], core)
         return by_value([x.data.ptr], layout)
-
-    def in_rows(self, x: Array, width: int) -> Array:
-        """As `operand`, with each C-contiguous matrix seen as rows of this width."""
-        fields = self.operand(x).view(np.int64).copy()
-        fields[_ROW_AND_COLUMN] = width, 1
-        return fields.view(NO_OPERAND.dtype)
 
     def empty(self, *shape: int, dtype: DType | type | None = None) -> Array:
         return cupy.empty((*self.batch, *shape), dtype or self.dtype)

@@ -149,8 +149,13 @@ def large_eigh(dtype: DType) -> Program:
     return Program("stacks/large_eigh.cu", dtype, shape)
 
 
-def norm(dtype: DType) -> Program:
-    return Program("stacks/norm.cu", dtype)
+@cache
+def norm(m: int, n: int, dtype: DType, *, frobenius: bool, flat: bool) -> Program:
+    lanes = power_of_two_from(-(-m * n * dtype.itemsize // 64) if flat else n)
+    lanes = min(lanes, 32 if lanes <= 512 else 256) if flat else lanes
+    shape = {"M": m, "N": n, "LANES": lanes, "THREADS": 256 if lanes <= 32 else lanes}
+    kind = ("FROBENIUS", int(frobenius)), ("FLAT", int(flat))
+    return Program("stacks/norm.cu", dtype, (*shape.items(), *kind))
 
 
 @cache
@@ -174,12 +179,14 @@ def some_programs() -> Iterator[Program]:
     """There is a program for each shape, so the shapes take turns, and the largest are all here."""
     sides, kinds, jobs = cycle((1, 2, 3, 4, 7, 9, 12)), cycle(Kind), cycle(SvdJob)
     for dtype in DTYPES:
-        yield from (norm(dtype), large_svd(100, dtype), cholesky(next(sides), dtype))
+        is_real = dtype.kind == "f"
+        yield norm(next(sides), 9 * next(sides), dtype, frobenius=is_real, flat=is_real)
+        yield from (large_svd(100, dtype), cholesky(next(sides), dtype))
         yield from (solve(next(sides), dtype, next(kinds)) for _ in range(2))
         yield lu(next(sides), next(sides), dtype, factors=True)
         yield lu(n := next(sides), n, dtype, factors=False)
         yield matmul(next(sides), next(sides), next(sides), dtype)
-        yield from (wide_bands(dtype), narrow_bands(3, 2, dtype, blocks=dtype.kind == "f"))
+        yield from (wide_bands(dtype), narrow_bands(3, 2, dtype, blocks=is_real))
         yield eigh(next(sides), dtype, vectors=dtype.itemsize == 8)
         yield svd(next(sides), next(sides), dtype, next(jobs))
     widest = DTYPES[-1]

@@ -21,7 +21,6 @@ _SIDES_FOR_A_MATRIX = 1024
 _ENOUGH_BLOCKS = 128
 _TENSOR_SIDES = {"f": (32, 256), "d": (25, 64), "F": (25, 256), "D": (16, 112)}
 """Between these sides, products are fastest by kernels/stacks/tensor_matmul.cu."""
-_BYTES_FOR_A_LANE = 128
 
 
 def _side(*stacks: Array) -> int:
@@ -93,7 +92,9 @@ class CudaFused:
         transposed, options = how.trans != "N", {"conjugate": how.trans == "C", "unit": how.unit}
         kind = Kind.LOWER if how.lower != transposed else Kind.UPPER
         a = a.swapaxes(-2, -1) if transposed else a
-        if _side(a) <= SMALL:
+        # A team reads whole matrices, and would leave all but one lane idle.
+        suits_a_warp = b.shape[-1] == 1 and _side(a) > SMALL // 2 and a.itemsize >= 8
+        if _side(a) <= SMALL and not suits_a_warp:
             return small.solve(Launches(batch, a.dtype), kind, a, b, **options)
         if _suits_blocks(batch, a, b):
             stack = Launches(batch, a.dtype)
@@ -138,17 +139,11 @@ class CudaFused:
         stack, (m, n) = Launches(batch, a.dtype), a.shape[-2:]
         if kind == "rows" or (kind == "fro" and a.strides[-2] < a.strides[-1]):
             a, m, n = a.swapaxes(-2, -1), n, m
-        lanes, out = programs.power_of_two_from(n), stack.empty(dtype=np.finfo(a.dtype).dtype)
-        operand, rest = stack.operand(a), n
-        if kind == "fro" and a.strides[-2:] == (n * a.itemsize, a.itemsize):
-            lanes = programs.power_of_two_from(-(-m * n * a.itemsize // _BYTES_FOR_A_LANE))
-            lanes = min(max(lanes, min(32 // a.itemsize, n & -n)), 32 if lanes <= 256 else 256)
-            rows = -(-m * n // lanes)
-            operand, m, n, rest = stack.in_rows(a, lanes), rows, lanes, m * n - (rows - 1) * lanes
-        threads = 256 if lanes <= 32 else lanes
-        arguments = operand, m, n, rest, lanes, int(kind == "fro"), out
-        blocks = -(-stack.count * lanes // threads)
-        stack.run(programs.norm(a.dtype), "norms", (blocks,), threads, *arguments)
+        flat = kind == "fro" and a.strides[-2:] == (n * a.itemsize, a.itemsize)
+        program = programs.norm(m, n, a.dtype, frobenius=kind == "fro", flat=flat)
+        out, threads = stack.empty(dtype=np.finfo(a.dtype).dtype), program.macro("THREADS")
+        blocks = -(-stack.count * program.macro("LANES") // threads)
+        stack.run(program, "norms", (blocks,), threads, stack.operand(a), out)
         return stack.finish(out)
 
 

@@ -1,7 +1,8 @@
 // LU and Cholesky of a matrix whose rows are in a team's registers, and substitution.
 #include "stacks/teams.cuh"
 
-// With its loops ROLLED, a kernel compiles in a tenth of the time, and keeps its rows in local memory.
+// With its loops ROLLED, a kernel compiles in a tenth of the time, and keeps its rows in local
+// memory.
 #if ROLLED
 #undef UNROLLED
 #undef UNROLLED_FROM

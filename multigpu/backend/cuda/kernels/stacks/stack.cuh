@@ -96,7 +96,7 @@ struct Determinant {
       const double size = modulus(mantissa);
       values[matrix] = Scalar(IS_COMPLEX ? mantissa * (1 / size)
                                          : ScalarOver<double>(real_part(mantissa) < 0 ? -1 : 1));
-      logs[matrix] = log(size) + exponent * 0.6931471805599453;
+      logs[matrix] = log(Real(size)) + exponent * 0.6931471805599453;
       return true;
     }
     const int half = max(min(exponent, 2000), -2000) / 2,

@@ -75,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
   UNROLLED(r, TALL)
     UNROLLED(s, WIDE / RUN)
       UNROLLED(place, 4) {
-        const int i = top + 16 * r + place / 2 * 8 + g, j = first + RUN * (8 * s + 2 * t + place % 2);
+        const int i = top + 16 * r + place / 2 * 8 + g,
+                  j = first + RUN * (8 * s + 2 * t + place % 2);
         Entries z;
         UNROLLED(e, RUN)
           UNROLLED(part, PARTS)

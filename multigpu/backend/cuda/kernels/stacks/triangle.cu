@@ -1,10 +1,11 @@
-// Lower triangular systems of any order, for SIDES right-hand sides, with a warp for each. The
+// Triangular systems of any order, for SIDES right-hand sides, with a warp for each. The
 // triangle is read once, where it lies, in tiles of 32 x 32. Lane i takes row i of each tile.
 #include "stacks/teams.cuh"
 
 typedef Scalar Square[32][33];
 
-// This copies the tile at (top, left), as far as it is `inside`, along whichever axis is contiguous.
+// This copies the tile at (top, left), as far as it is `inside`, along whichever axis is
+// contiguous.
 template <class Inside>
 __device__ void stage(const Team& team, const Operand& a, const Scalar* matrix, int top, int left,
                       bool conjugate, Square& tile, Inside inside) {
@@ -28,20 +29,23 @@ __device__ void stage(const Team& team, const Operand& a, const Scalar* matrix, 
   __syncwarp();
 }
 
-// The blocks along y share the `k` right-hand sides.
+// The blocks along y share the `k` right-hand sides. An `upper` triangle is taken from its far end,
+// which makes it a lower one.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    solve(const __grid_constant__ Batch batch, const __grid_constant__ Operand a,
-          const __grid_constant__ Operand b, const __grid_constant__ Operand out, Index order,
-          Index k, Index conjugate, Index unit) {
+    solve(const __grid_constant__ Batch batch, Operand a, Operand b, Index order, Index k,
+          Index upper, Index conjugate, Index unit, Scalar* out) {
   __shared__ Square tiles[WARPS];
   const Team team(batch);
   if (team.is_idle()) return;
   Square& tile = tiles[team.warp];
   const int n = order, me = team.lane, start = blockIdx.y * SIDES;
   const Scalar *matrix = a.base + a.offset(team.matrix), *sides = b.base + b.offset(team.matrix);
+  if (upper) {
+    matrix += (n - 1) * (a.row + a.column), sides += (n - 1) * b.row;
+    a.row = -a.row, a.column = -a.column, b.row = -b.row;
+  }
   const auto unknown = [&](int i, int c) -> Scalar& {
-    return const_cast<Scalar*>(out.base)[out.offset(team.matrix) + i * out.row +
-                                         (start + c) * out.column];
+    return out[(team.matrix * n + (upper ? n - 1 - i : i)) * k + start + c];
   };
 
   Real sizes[SIDES] = {};

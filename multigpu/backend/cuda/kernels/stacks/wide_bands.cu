@@ -8,8 +8,8 @@
 // `vanished`. Each has n rows of 2 lower + upper + 1 entries in `work`, n `sizes`, and k `drives`.
 extern "C" __global__ void __launch_bounds__(1024)
     solve(const Batch batch, const __grid_constant__ Bands bands, const Operand b, Index k,
-          double tolerance, const Index* chosen, Scalar* work, Real* sizes, Level* drives, Scalar* x,
-          Index* vanished) {
+          double tolerance, const Index* chosen, Scalar* work, Real* sizes, Level* drives,
+          Scalar* x, Index* vanished) {
   const Index matrix = chosen[blockIdx.x], n = bands.n, lower = bands.lower,
               reach = lower + bands.upper;
   const int me = threadIdx.x, threads = blockDim.x, lane = me % 32;
