@@ -56,7 +56,7 @@ def solve_tridiagonal(slab: Slab, options: Options, operands: Sequence[Array]) -
     whole = backend, options, slab.sizes, (0,) * operands[-1].ndim
     joined = spike.join_ties(*whole, *(slab.gathered(piece.by_name[k]) for k in spike.TO_JOIN))
     arguments = slab.total, rank, coupled, piece, spike.ends_of(backend, joined, rank)
-    finished = spike_check.finish_piece(backend, options, *arguments, *operands)
+    finished = spike_check.finish_piece(backend, options, *arguments, *operands[:3])
     if "suspects" not in joined.by_name:
         return finished.by_name["x"]
     probes = (slab.gathered(finished.by_name[k]) for k in spike_check.TO_JUDGE)

@@ -30,17 +30,20 @@ def finish_piece(
     coupled: tuple[bool, bool],
     piece: Arrays,
     around: Arrays,
-    *operands: Array,
+    *blocks: Array,
 ) -> Arrays:
-    """Return the unknowns of piece j as `x`, with what `judge` needs."""
+    """Return the unknowns of piece j as `x`, with what `judge` needs.
+
+    The `blocks` are its three diagonals.
+    """
     xp, axis, ends = backend.xp, options.axis, around.by_name["x"]
     x = spike.expand_piece(backend, axis, piece, ends)
     if (suspects := around.by_name.get("suspects")) is None:
         return Arrays({"x": x})
 
-    lines, *given = (xp.moveaxis(v, axis, -1) for v in (x, *placed(backend, operands, x.dtype)))
-    diagonals = spike.rows_of(xp, given, lines.shape, suspects, coupled)[:3].swapaxes(1, 2)
-    own = sensitivity.picked(xp, lines, lines.shape[:-1], suspects)
+    lines = [xp.moveaxis(v, axis, -1) for v in (*placed(backend, blocks, x.dtype), x)]
+    rows = spike.rows_of(xp, lines, lines[3].shape, suspects, coupled).swapaxes(1, 2)
+    diagonals, own = rows[:3], rows[3]
     ends, m = ends.reshape(4, -1)[:, suspects], own.shape[1]
     rounding = sensitivity.rounding_of(xp, xp.concatenate([ends[:1].T, own, ends[3:].T], 1))
     errors = sum(xp.abs(diagonals[k]) * rounding[:, k : k + m] for k in range(3))

@@ -63,7 +63,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
             entries = math.prod(sizes[i] for sizes, i in zip(chunks, place, strict=True))
             work = Work(flops=entries * 12, bytes=entries * 5 * options.dtype.itemsize)
             solved.append(add(spike.solve_piece, place, options, n, coupled, *blocks, work=work))
-            given.append((coupled, blocks))
+            given.append((coupled, blocks[:3]))
         ties = List(*map(partial(add, _tie), places, solved))
         joined, finished = add(_join, line, options, pieces, origin, ties), []
         for j, (place, (coupled, blocks)) in enumerate(zip(places, given, strict=True)):
