@@ -22,7 +22,7 @@ from tests.support import adjoint, relative_error, wide
 STACK_BYTES = 2**29
 SIDES = 2, 3, 7, 12, 17, 24, 32, 33, 48, 64, 128, 256
 DTYPES = "float32", "float64", "complex64", "complex128"
-_CHECKED, _SECONDS_FOR_EACH, _LEAST_FREE = 4, 0.02, 2**35
+_CHECKED, _SECONDS_FOR_EACH, _LEAST_FREE = 4, 0.02, 48 * 2**30
 
 
 @cache
@@ -187,8 +187,8 @@ def compare(case: Case, budget: float = math.inf) -> dict:
         if function := _compiled_by_jax(case) if peer == "JAX" else _peer(case.name, case.n, peer):
             converted = [list(map(convert, own)) for own in slices]
             timings[peer] = _timed(routine, function, converted, last, budget)
-    if cupy.cuda.runtime.memGetInfo()[0] < _LEAST_FREE:
-        free_gpu_memory()
+        if cupy.cuda.runtime.memGetInfo()[0] < _LEAST_FREE:
+            free_gpu_memory()
     return row_beside_fastest(f"{case.name}, {case.n}×{case.n}", ours, timings)
 
 

@@ -23,6 +23,9 @@ from multigpu.runtime.execution.executor import executor_of
 from multigpu.runtime.execution.plan import Chunks, grid
 from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Work, named, task_name
 
+_DOMINANCE = 1.001
+"""A diagonal this much larger than its neighbours keeps the condition below about 2000."""
+
 
 def in_pieces(operands: Sequence[Array], chunks: Chunks, axis: int) -> list[Array]:
     """Return (dl, d, du, b) as Dask arrays, with a chunk for each of these or one for all."""
@@ -44,6 +47,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
     aligned = in_pieces(operands, chunks, axis)
     token, edges = tokenize(*aligned, chunks, options), [spans(sizes) for sizes in chunks]
     graph: dict[object, Task] = {}
+    last = _finish if _is_plainly_dominant(*operands[:3]) else spike_check.result_of
 
     def add(function: Any, place: tuple[int, ...], *args: object, work: Work = NO_WORK) -> TaskRef:
         key = f"solve_tridiagonal_{task_name(function)}-{token}", *place
@@ -66,17 +70,35 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
             given.append((coupled, blocks[:3]))
         ties = List(*map(partial(add, _tie), places, solved))
         joined, finished = add(_join, line, options, pieces, origin, ties), []
+        ends = [add(spike.ends_of, place, joined, j) for j, place in enumerate(places)]
+        if last is _finish:
+            for place, piece, around in zip(places, solved, ends, strict=True):
+                add(_finish, place, axis, piece, around)
+            continue
         for j, (place, (coupled, blocks)) in enumerate(zip(places, given, strict=True)):
-            arguments = options, n, j, coupled, solved[j], add(spike.ends_of, place, joined, j)
+            arguments = options, n, j, coupled, solved[j], ends[j]
             finished.append(add(spike_check.finish_piece, place, *arguments, *blocks))
         probes = List(*map(partial(add, _probes), places, finished))
         verdict = add(_judge, line, options, pieces, origin, joined, probes)
         for place, piece in zip(places, finished, strict=True):
             add(spike_check.result_of, place, axis, piece, verdict)
 
-    name = f"solve_tridiagonal_result-{token}"
+    name = f"solve_tridiagonal_{task_name(last)}-{token}"
     layers = HighLevelGraph.from_collections(name, graph, dependencies=aligned)
     return da.Array(layers, name, chunks, meta=executor.meta(len(chunks), options.dtype))
+
+
+def _is_plainly_dominant(dl: Array, d: Array, du: Array) -> bool:
+    """Whether the caller's own arrays show that no system needs the tasks that judge it."""
+    if not all(isinstance(x, np.ndarray) and x.size for x in (dl, d, du)):
+        return False
+    below, on, above = (np.abs(x * 1.0) for x in (dl, d, du))
+    return float(on.min()) > _DOMINANCE * (float(below.max()) + float(above.max()))
+
+
+@named("finish")
+def _finish(backend: Backend, axis: int, piece: Arrays, around: Arrays) -> Array:
+    return spike.expand_piece(backend, axis, piece, around.by_name["x"])
 
 
 @named("tie")

@@ -103,6 +103,12 @@ def test_drift_that_chunks_cut(lazy):
     )
 
 
+def test_diagonals_on_the_host_are_judged_too(lazy):
+    *diagonals, b = (x[1, 2] for x in among_regular(60))
+    with pytest.raises(mg.SingularMatrixError):
+        mg.to_numpy(mg.solve_tridiagonal(*diagonals, lazy.put(b, 25)))
+
+
 def test_drift_across_the_slabs_of_a_time_loop(team):
     def step(b, dl, d, du):
         return mg.solve_tridiagonal(dl, d, du, b, axis=0, on_singular="nan")
