@@ -93,7 +93,7 @@ def test_the_kernels_of_small_stacks(trusted, monkeypatch, dtype, n):
 
 
 @pytest.mark.parametrize("k", [1, 7, 9])
-@pytest.mark.parametrize("n", [19, 33, 96])
+@pytest.mark.parametrize("n", [19, 27, 33, 96])
 def test_larger_triangles(trusted, dtype, n, k):
     a, b = np.tril(regular(n, dtype) / 4) + np.eye(n, dtype=dtype), random((5, n, k), dtype, 1)
     for lower, trans in product((True, False), "NC"):

@@ -18,7 +18,7 @@ from multigpu.backend.protocol import Array
 _KINDS = {"gen": Kind.GENERAL, "sym": Kind.SYMMETRIC, "her": Kind.HERMITIAN, "pos": Kind.DEFINITE}
 _SIDES_FOR_A_MATRIX = 1024
 """A block takes all of a matrix's right-hand sides, so few matrices with many would idle a GPU."""
-_ENOUGH_BLOCKS = 128
+_ENOUGH_BLOCKS, _TRIANGLE_FOR_A_WARP = 128, 24
 _TENSOR_SIDES = {"f": (32, 256), "d": (25, 64), "F": (25, 256), "D": (16, 112)}
 """Between these sides, products are fastest by kernels/stacks/tensor_matmul.cu."""
 
@@ -93,7 +93,7 @@ class CudaFused:
         kind = Kind.LOWER if how.lower != transposed else Kind.UPPER
         a = a.swapaxes(-2, -1) if transposed else a
         # A team reads whole matrices, and would leave all but one lane idle.
-        suits_a_warp = b.shape[-1] == 1 and _side(a) > SMALL // 2 and a.itemsize >= 8
+        suits_a_warp = b.shape[-1] == 1 and _side(a) >= _TRIANGLE_FOR_A_WARP and a.itemsize >= 8
         if _side(a) <= SMALL and not suits_a_warp:
             return small.solve(Launches(batch, a.dtype), kind, a, b, **options)
         if _suits_blocks(batch, a, b):
