@@ -77,7 +77,7 @@ def solve_and_judge(
 
     def respond(chosen: Array, rounding: Array) -> Array:
         own = [sensitivity.picked(xp, v, batch, chosen) for v in diagonals]
-        errors = sensitivity.probes(xp, moduli_times(xp, own, rounding, periodic=periodic))
+        errors = sensitivity.probes(xp, _moduli_times(xp, own, rounding, periodic=periodic))
         own = [v[None] for v in own]
         return solve_on_device(backend, own, errors.astype(x.dtype), 2, periodic=periodic)[0]
 
@@ -89,7 +89,7 @@ def earliest(*found: Breakdown | None) -> Breakdown | None:
     return min(filter(None, found), default=None)
 
 
-def moduli_times(
+def _moduli_times(
     xp: ModuleType, diagonals: Sequence[Array], x: Array, *, periodic: bool = False
 ) -> Array:
     """Return |A| x, for systems along the last axis."""

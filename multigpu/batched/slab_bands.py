@@ -52,9 +52,10 @@ def solve_tridiagonal(slab: Slab, options: Options, operands: Sequence[Array]) -
     """Every rank solves the small system that joins the pieces."""
     backend, rank = slab.backend, slab.communicator.rank
     coupled = options.periodic or rank > 0, options.periodic or rank < len(slab.sizes) - 1
-    piece = spike.solve_piece(backend, options, slab.total, coupled, *operands)
+    piece = spike_check.solve_piece(backend, options, slab.total, coupled, *operands)
     whole = backend, options, slab.sizes, (0,) * operands[-1].ndim
-    joined = spike.join_ties(*whole, *(slab.gathered(piece.by_name[k]) for k in spike.TO_JOIN))
+    ties = (slab.gathered(piece.by_name[k]) for k in spike_check.TO_JOIN)
+    joined = spike_check.join_ties(*whole, *ties)
     arguments = slab.total, rank, coupled, piece, spike.ends_of(backend, joined, rank)
     finished = spike_check.finish_piece(backend, options, *arguments, *operands[:3])
     if "suspects" not in joined.by_name:

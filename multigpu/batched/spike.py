@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from multigpu.backend.protocol import GROWTH_BITS, Array, Backend, Breakdown
+from multigpu.backend.protocol import Array, Backend, Breakdown
 from multigpu.backend.reducing import all_true, along, any_true, first_true, unravel
 from multigpu.batched import orthogonal
 from multigpu.batched.band_block import (
@@ -29,9 +29,9 @@ from multigpu.runtime.data.payload import DevicePayload
 from multigpu.runtime.data.regions import spans
 from multigpu.runtime.monitoring.telemetry import named
 
-TO_JOIN = "tie", "vanished", "gain"
+TO_JOIN = "tie", "vanished"
 """These are the arrays of each piece that `join_ties` takes."""
-_LARGEST_SPIKES = 4
+LARGEST_SPIKES = 4
 """Of |v| + |w|. The residual grows in proportion; a dominant matrix stays below 1."""
 
 
@@ -65,30 +65,21 @@ def solve_piece(
         last_axis(coupling)[..., -side] = last_axis(outer)[..., -side]
         return last_axis(solve_on_device(backend, diagonals, coupling, axis)[0])
 
-    def gain() -> Array:
-        """Return how far the piece magnifies a random right-hand side of its rows' own size."""
-        weights = np.random.default_rng(0).uniform(-1, 1, m).astype(g.dtype)
-        side = diagonals[1] * xp.asarray(weights.reshape(m, *[1] * (g.ndim - 1 - axis)))
-        return along("max", xp.abs(solve_on_device(backend, diagonals, side, axis)[0]), axis)
-
     with np.errstate(all="ignore"):
-        gains = xp.broadcast_to(xp.maximum(gain(), 1), last_axis(g).shape[:-1]).copy()
         g, v, w = last_axis(g), spike(0), spike(1)
         tie = xp.zeros((2, 5, *g.shape[:-1]), g.dtype)
         for row, end in enumerate((0, -1)):
             tie[row, 0], tie[row, 1 + row] = v[..., end], 1
             tie[row, 3], tie[row, 4] = w[..., end], g[..., end]
         arrays = {"g": g, "v": v, "w": w, "tie": tie, "vanished": xp.full(g.shape[:-1], -1)}
-        arrays["gain"] = gains
 
-        if not all_true(small := xp.abs(v) + xp.abs(w) <= _LARGEST_SPIKES):
+        if not all_true(small := xp.abs(v) + xp.abs(w) <= LARGEST_SPIKES):
             safe = along("all", small, -1)
             unsafe = xp.flatnonzero(~xp.broadcast_to(safe, g.shape[:-1]))
             rows = rows_of(xp, [last_axis(x) for x in (*diagonals, b)], g.shape, unsafe, coupled)
             condensed = orthogonal.condense(xp, rows, singular_tolerance(n, g.dtype))
             tie.reshape(2, 5, -1)[:, :, unsafe] = condensed.tie
             arrays["vanished"].reshape(-1)[unsafe] = condensed.vanished
-            gains.reshape(-1)[unsafe] = np.inf
             arrays.update(unsafe=unsafe, rows=rows)
     return Arrays(arrays)
 
@@ -121,12 +112,8 @@ def join_ties(
     origin: tuple[int, ...],
     ties: Array,
     vanished: Array,
-    gains: Array,
 ) -> Arrays:
-    """The first and the last unknown of each piece in turn, along axis 0.
-
-    If any solution may have grown, `suspects` has the flat indices of those systems.
-    """
+    """The first and the last unknown of each piece in turn, along axis 0."""
     xp, n, rows = backend.xp, sum(pieces), spans(pieces)
     batch = ties.shape[3:]
     system = xp.zeros((6, 2 * len(pieces), *batch), options.dtype)
@@ -155,11 +142,7 @@ def join_ties(
     if found and options.raises:
         axis = options.axis
         raise singular(min(found), (*batch[:axis], n, *batch[axis:]), axis, origin)
-    with np.errstate(all="ignore"):
-        peak, drive = (along("max", xp.abs(v), 0) for v in (x, system[5]))
-        risk = along("max", gains, 0) * (np.finfo(x.dtype).eps * 2**GROWTH_BITS)
-        suspect = xp.isfinite(peak) & ~((risk < 1) & (risk * _LARGEST_SPIKES * peak <= drive))
-    return Arrays({"x": x, "suspects": xp.flatnonzero(suspect)} if any_true(suspect) else {"x": x})
+    return Arrays({"x": x})
 
 
 @named("ends")

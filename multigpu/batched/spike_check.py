@@ -1,23 +1,63 @@
-"""The last steps of a solve in pieces, which judge its suspects as `sensitivity` does.
+"""A solve in pieces that also finds its suspects, and judges them as `sensitivity` does.
 
-The pieces are solved and joined once more, for the rounding errors of their own equations. With no
-suspects, as for any well-conditioned dominant matrix, that costs nothing.
+A suspect is a system whose solution may have grown. Its pieces are solved and joined once more, for
+the rounding errors of their own equations. A well-conditioned dominant matrix is never one.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from multigpu.backend.protocol import Array, Backend, Breakdown
-from multigpu.backend.reducing import along, first_true, unravel
+from multigpu.backend.protocol import GROWTH_BITS, Array, Backend, Breakdown
+from multigpu.backend.reducing import along, any_true, first_true, unravel
 from multigpu.batched import sensitivity, spike
-from multigpu.batched.band_block import Options, placed, singular
+from multigpu.batched.band_block import Options, placed, singular, solve_on_device
 from multigpu.batched.spike import Arrays
 from multigpu.runtime.data.regions import spans
 from multigpu.runtime.monitoring.telemetry import named
 
+TO_JOIN = *spike.TO_JOIN, "gain"
+"""These are the arrays of each piece that `join_ties` takes."""
 TO_JUDGE = *spike.TO_JOIN, "sizes", "peak_row"
 """These are the arrays of each finished piece that `judge` takes, if there are suspects."""
+
+
+@named("piece")
+@np.errstate(all="ignore")
+def solve_piece(
+    backend: Backend, options: Options, n: int, coupled: tuple[bool, bool], *operands: Array
+) -> Arrays:
+    """Add each system's `gain`: how far the piece magnifies a random b of its rows' own size."""
+    xp, axis = backend.xp, options.axis
+    *diagonals, b = placed(backend, operands, options.dtype)
+    arrays = spike.solve_piece(backend, options, n, coupled, *diagonals, b).by_name
+    *batch, m = arrays["g"].shape
+    weights = np.random.default_rng(0).uniform(-1, 1, m).astype(options.dtype)
+    side = diagonals[1] * xp.asarray(weights.reshape(m, *[1] * (len(batch) - axis)))
+    gain = along("max", xp.abs(solve_on_device(backend, diagonals, side, axis)[0]), axis)
+    gain = xp.broadcast_to(xp.maximum(gain, 1), tuple(batch)).copy()
+    if "unsafe" in arrays:
+        gain.reshape(-1)[arrays["unsafe"]] = np.inf
+    return Arrays({**arrays, "gain": gain})
+
+
+@np.errstate(all="ignore")
+def join_ties(
+    backend: Backend,
+    options: Options,
+    pieces: tuple[int, ...],
+    origin: tuple[int, ...],
+    ties: Array,
+    vanished: Array,
+    gains: Array,
+) -> Arrays:
+    """Add the flat indices of the `suspects`, if there are any."""
+    xp, joined = backend.xp, spike.join_ties(backend, options, pieces, origin, ties, vanished)
+    x = joined.by_name["x"]
+    peak, drive = (along("max", xp.abs(v), 0) for v in (x, ties[:, :, 4].reshape(x.shape)))
+    risk = along("max", gains, 0) * (np.finfo(x.dtype).eps * 2**GROWTH_BITS)
+    suspect = xp.isfinite(peak) & ~((risk < 1) & (risk * spike.LARGEST_SPIKES * peak <= drive))
+    return Arrays({"x": x, "suspects": xp.flatnonzero(suspect)}) if any_true(suspect) else joined
 
 
 @named("finish")

@@ -47,7 +47,8 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
     aligned = in_pieces(operands, chunks, axis)
     token, edges = tokenize(*aligned, chunks, options), [spans(sizes) for sizes in chunks]
     graph: dict[object, Task] = {}
-    last = _finish if _is_plainly_dominant(*operands[:3]) else spike_check.result_of
+    checked = not _is_plainly_dominant(*operands[:3])
+    steps = spike_check if checked else spike
 
     def add(function: Any, place: tuple[int, ...], *args: object, work: Work = NO_WORK) -> TaskRef:
         key = f"solve_tridiagonal_{task_name(function)}-{token}", *place
@@ -66,12 +67,14 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
             coupled = options.periodic or j > 0, options.periodic or j < len(pieces) - 1
             entries = math.prod(sizes[i] for sizes, i in zip(chunks, place, strict=True))
             work = Work(flops=entries * 12, bytes=entries * 5 * options.dtype.itemsize)
-            solved.append(add(spike.solve_piece, place, options, n, coupled, *blocks, work=work))
+            solved.append(add(steps.solve_piece, place, options, n, coupled, *blocks, work=work))
             given.append((coupled, blocks[:3]))
-        ties = List(*map(partial(add, _tie), places, solved))
-        joined, finished = add(_join, line, options, pieces, origin, ties), []
+        ties = List(
+            *(add(_tie, at, steps.TO_JOIN, x) for at, x in zip(places, solved, strict=True))
+        )
+        joined, finished = add(_join, line, options, pieces, origin, checked, ties), []
         ends = [add(spike.ends_of, place, joined, j) for j, place in enumerate(places)]
-        if last is _finish:
+        if not checked:
             for place, piece, around in zip(places, solved, ends, strict=True):
                 add(_finish, place, axis, piece, around)
             continue
@@ -83,7 +86,7 @@ def solve_in_pieces(operands: Sequence[Array], chunks: Chunks, options: Options)
         for place, piece in zip(places, finished, strict=True):
             add(spike_check.result_of, place, axis, piece, verdict)
 
-    name = f"solve_tridiagonal_{task_name(last)}-{token}"
+    name = f"solve_tridiagonal_{task_name(spike_check.result_of if checked else _finish)}-{token}"
     layers = HighLevelGraph.from_collections(name, graph, dependencies=aligned)
     return da.Array(layers, name, chunks, meta=executor.meta(len(chunks), options.dtype))
 
@@ -102,8 +105,8 @@ def _finish(backend: Backend, axis: int, piece: Arrays, around: Arrays) -> Array
 
 
 @named("tie")
-def _tie(backend: Backend, piece: Arrays) -> Arrays:
-    return Arrays({name: piece.by_name[name] for name in spike.TO_JOIN})
+def _tie(backend: Backend, names: Sequence[str], piece: Arrays) -> Arrays:
+    return Arrays({name: piece.by_name[name] for name in names})
 
 
 @named("probes")
@@ -121,10 +124,12 @@ def _join(
     options: Options,
     pieces: tuple[int, ...],
     origin: tuple[int, ...],
+    checked: bool,
     parts: list[Arrays],
 ) -> Arrays:
-    stacked = _stacked(backend, parts, spike.TO_JOIN)
-    return spike.join_ties(backend, options, pieces, origin, *stacked)
+    steps = spike_check if checked else spike
+    stacked = _stacked(backend, parts, steps.TO_JOIN)
+    return steps.join_ties(backend, options, pieces, origin, *stacked)
 
 
 @named("judge")
