@@ -1,14 +1,13 @@
 """Compile the kernels with NVRTC, for the oldest supported GPU and for Hopper. Needs no GPU."""
 
 import sys
-from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
 
 from cuda.bindings import nvrtc
 
 from multigpu.backend.cuda.fused.programs import some_programs, tensor_programs
-from multigpu.backend.cuda.programs import OPTIONS, Program, banded_shapes, every_program
+from multigpu.backend.cuda.programs import OPTIONS, Program, every_program
 
 
 def compile_for(architecture: int, program: Program) -> str | None:
@@ -29,18 +28,10 @@ def compile_for(architecture: int, program: Program) -> str | None:
     return None
 
 
-def sampled(bands: Iterable[Program]) -> Iterator[Program]:
-    """Keep the longest runs, which need the most shared memory, and a fifth of the rest."""
-    for i, program in enumerate(bands):
-        lengths = banded_shapes(program.dtype, program.macro("REACH"))[0]
-        if program.macro("ROWS") >= lengths[-1] or i % 5 == 0:
-            yield program
-
-
 def main() -> int:
     # The many variants of the band kernel and of the stacks' kernels take turns at each.
     bands = (p for p in every_program(tensor=True) if p.file == "banded.cu")
-    jobs = list(zip(cycle((75, 90, 90)), sampled(bands)))
+    jobs = list(zip(cycle((75, 90, 90)), bands))
     jobs += zip(cycle((75, 90, 90)), some_programs())
     jobs += zip(cycle((80, 90, 90)), tensor_programs())
     for architecture in (75, 90):
