@@ -67,7 +67,8 @@ def solve_tridiagonal(
     Raises
     ------
     SingularMatrixError
-        If a pivot is zero, or no more than rounding error. Its `batch_index` leaves out `axis`.
+        If a pivot, or the solution itself, is no more than rounding error.
+        Its `batch_index` leaves out `axis`.
 
     Examples
     --------

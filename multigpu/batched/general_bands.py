@@ -40,7 +40,7 @@ def solve_banded(
     Raises
     ------
     SingularMatrixError
-        If a pivot is zero, or no more than rounding error.
+        If a pivot, or the solution itself, is no more than rounding error.
 
     Examples
     --------
@@ -92,7 +92,8 @@ def solve_block_tridiagonal(
     Raises
     ------
     SingularMatrixError
-        If a pivot is zero, or no more than rounding error. Its `index` counts rows, not blocks.
+        If a pivot, or the solution itself, is no more than rounding error.
+        Its `index` counts rows, not blocks.
 
     Examples
     --------

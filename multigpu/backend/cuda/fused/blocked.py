@@ -1,4 +1,4 @@
-"""Stacks of matrices up to 256 x 256: a block for each matrix's panel, and cuBLAS's products."""
+"""Stacks of matrices up to 256 x 256: kernels of warps or blocks, and panels around cuBLAS."""
 
 from __future__ import annotations
 
