@@ -1,4 +1,4 @@
-"""cuSOLVERMp's Cholesky and LU in float64, on a grid of processes that this module starts.
+"""cuSOLVERMp's Cholesky, LU and eigh in float64, on a grid of processes that this module starts.
 
 `python -m benchmarks.cusolvermp --n 2048 --grid 2x2` runs this peer alone. The ranks only carry
 out requests. The parent makes every decision, so they cannot disagree, and limits every wait.
@@ -20,7 +20,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.synchronize import Barrier
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +37,7 @@ ON_SOCKETS = {"NCCL_NET": "Socket"}
 
 # These are CUDA_R_64F, CUBLAS_FILL_MODE_LOWER and CUBLAS_OP_N.
 _FLOAT64, _LOWER, _NOT_TRANSPOSED = 1, 0, 0
+_WITH_VECTORS = ctypes.create_string_buffer(b"V")
 
 
 class PeerError(RuntimeError):
@@ -55,6 +55,8 @@ class Case(NamedTuple):
     blocks: Sequence[int] = BLOCKS
     repeats: int = 3
     budget: float = 120
+    warmed: bool = False
+    """Whether an earlier case has been its warm-up."""
 
 
 @dataclass
@@ -72,7 +74,7 @@ class Tuned(Timing):
 def matrix(name: str, n: int) -> Any:
     from benchmarks import matrices
 
-    return matrices.definite(n) if name == "Cholesky" else matrices.Matrix(n, n)
+    return matrices.definite(n) if name == "Cholesky" else matrices.Matrix(n, n, name == "eigh")
 
 
 class Share(NamedTuple):
@@ -113,22 +115,14 @@ def join_vector(parts: Sequence[np.ndarray], n: int, block: int, grid: Grid) -> 
 def load() -> Any:
     """Return nvmath's bindings with the library loaded, or say how to install it."""
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+        from multigpu.backend.cuda.cusolvermp import bindings
 
-        for dependency in ("cudart", "cublas", "cusolver", "nccl"):
-            load_nvidia_dynamic_lib(dependency)
-        # The pathfinder misses wheels on PYTHONPATH, but accepts a library that is already loaded.
-        pattern = "nvidia/cu1?/lib/libcusolverMp.so.0"
-        if found := [path for folder in sys.path for path in Path(folder).glob(pattern)]:
-            ctypes.CDLL(str(found[0].resolve()))
-        load_nvidia_dynamic_lib("cusolverMp")
-        import nvmath.bindings.cusolverMp as bindings
+        return bindings()
     except (ImportError, OSError, RuntimeError) as error:
         raise PeerError(
-            f"cuSOLVERMp cannot be loaded ({str(error).strip()}); beside multigpu's cuda13 extra, "
-            "run `pip install nvidia-cusolvermp-cu13==0.8.0.3126`, or the same with cu12 for cuda12"
+            f"cuSOLVERMp cannot be loaded ({str(error).strip()}); install multigpu's "
+            "cusolvermp13 extra, or cusolvermp12"
         ) from error
-    return bindings
 
 
 class _Rank:
@@ -192,6 +186,10 @@ class _Rank:
         if name == "Cholesky":
             self.factoring = "potrf", (self.handle, _LOWER, n, *a, _FLOAT64)
             self.solving = "potrs", (self.handle, _LOWER, n, 1, *a, *b, _FLOAT64)
+        elif name == "eigh":
+            self.share, self.w, self.v = share, self.xp.empty(n), self.xp.empty_like(self.a)
+            job, results = ctypes.addressof(_WITH_VECTORS), (self.w.data.ptr, *operand(self.v, n))
+            self.factoring = "syevd", (self.handle, job, _LOWER, n, *a, *results, _FLOAT64)
         else:
             self.factoring = "getrf", (self.handle, n, n, *a, pivots, _FLOAT64)
             self.solving = "getrs", (self.handle, _NOT_TRANSPOSED, n, 1, *a, pivots, *b, _FLOAT64)
@@ -206,6 +204,12 @@ class _Rank:
         self._allocate(*self.solving)
         self._timed(*self.solving)
         return self.b.get()
+
+    def rotate(self, x: np.ndarray) -> np.ndarray:
+        """Return this rank's terms of V x and V diag(w) x, as two columns."""
+        out, both = np.zeros((len(x), 2)), np.column_stack([x, self.w.get() * x])
+        out[self.share.indices(0)] = (self.v @ self.xp.asarray(both[self.share.indices(1)])).get()
+        return out
 
     def _allocate(self, routine: str, arguments: tuple[int, ...]) -> None:
         on_device, on_host = getattr(self.mp, f"{routine}_buffer_size")(*arguments)
@@ -293,6 +297,16 @@ def _ranks(grid: Grid, gpus: int, patience: float) -> Iterator[Callable[..., lis
             pipe.close()
 
 
+def _error(ask: Callable[..., list], grid: Grid, case: Case, block: int) -> float:
+    from benchmarks.matrices import distance, right_hand_side
+
+    a = matrix(case.name, case.n)
+    if case.name == "eigh":
+        rotated, scaled = sum(ask("rotate", right_hand_side(case.n))).T
+        return distance(scaled, a.times(rotated.copy()))
+    return float(a.backward_error(join_vector(ask("solve"), case.n, block, grid)))
+
+
 def _tune(ask: Callable[..., list], grid: Grid, case: Case) -> Tuned:
     name, n = case.name, case.n
     # A block size is cut down where it would leave some rank without a tile.
@@ -301,7 +315,8 @@ def _tune(ask: Callable[..., list], grid: Grid, case: Case) -> Tuned:
     for block in blocks:
         start = time.monotonic()
         ask("prepare", name, n, block)
-        ask("factor")  # This is the warm-up.
+        if not case.warmed:
+            ask("factor")
         seconds = [max(ask("factor"))]
         least_cost = time.monotonic() - start
         enough = start + case.budget / len(blocks) - seconds[0]
@@ -312,8 +327,7 @@ def _tune(ask: Callable[..., list], grid: Grid, case: Case) -> Tuned:
         what = f"cuSOLVERMp's {name}, n={n}, {grid[0]}×{grid[1]}, block {block}"
         print(f"{what}: {timing.median:.4f} s", flush=True)
         if best is None or timing.median < best.median:
-            x = join_vector(ask("solve"), n, block, grid)
-            best, timing.error = timing, float(matrix(name, n).backward_error(x))
+            best, timing.error = timing, _error(ask, grid, case, block)
             free_gpu_memory()
             # The time of a wrong factorization must not be published. A NaN fails here too.
             if not timing.error < 100 * n * np.finfo(float).eps:

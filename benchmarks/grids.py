@@ -1,4 +1,4 @@
-"""Cholesky and LU in float64 on a grid of workers, beside cuSOLVERMp on the same grid.
+"""Cholesky, LU and eigh in float64 on a grid of workers, beside cuSOLVERMp on the same grid.
 
 Our time is that of the whole call, with Dask's scheduling and the copy of the input. The peer's is
 that of its factorization alone, in place.
@@ -85,3 +85,30 @@ def on_one_gpu(n: int = 16384) -> Iterator[dict]:
     where = "2×2 workers sharing one GPU, over NCCL's sockets"
     for case, theirs in cusolvermp.run(grid, cases, gpus=1, patience=60):
         yield comparison(case.name, n, where, mine[case.name], theirs)
+
+
+def eigh_on_one_gpu(n: int = 8192) -> Iterator[dict]:
+    """Ours calls the same library, so this shows what is lost on the way to it."""
+    from benchmarks.matrices import distance, right_hand_side
+
+    cusolvermp.load()
+    grid, matrix, x = (2, 2), cusolvermp.matrix("eigh", n), right_hand_side(n)
+
+    def error(pair: Any) -> float:
+        scaled, rotated = (mg.matmul(pair[1], y) for y in (mg.to_numpy(pair[0]) * x, x))
+        return distance(scaled, matrix.times(mg.to_numpy(rotated)))
+
+    with (
+        patch.dict(os.environ, cusolvermp.ON_SOCKETS),
+        dask.config.set({"multigpu.nccl": True}),
+        workers_on_one_gpu(4, stall_timeout=200) as cluster,
+        cluster.using(4, grid=grid),
+    ):
+        mg.eigh(mg.asarray(cusolvermp.matrix("eigh", 128).whole()))
+        mine = measure(partial(mg.eigh, matrix.on_workers()), error, repeats=1, warmed=True)
+    free_gpu_memory()
+
+    cases = [Case("eigh", 128, (32,), repeats=1), Case("eigh", n, (512,), 1, warmed=True)]
+    *_, (_, theirs) = cusolvermp.run(grid, cases, gpus=1, patience=200)
+    where = "2×2 workers sharing one GPU, over NCCL's sockets"
+    yield row(f"eigh, n={n}, {where}", mine, "cuSOLVERMp", theirs, note="both have blocks of 512")

@@ -18,6 +18,7 @@ from multigpu.dense.factorizations.qr import QR, qr
 from multigpu.dense.solvers.inverse import det, inv, slogdet
 from multigpu.dense.solvers.lstsq import lstsq, pinv
 from multigpu.dense.solvers.solve import solve, solve_triangular
+from multigpu.dense.spectral.eig import eig, eigvals
 from multigpu.dense.spectral.eigh import eigh, eigvalsh
 from multigpu.dense.spectral.expm import expm
 from multigpu.dense.spectral.norm import norm
@@ -68,7 +69,9 @@ __all__ = [
     "cholesky",
     "connect",
     "det",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "expm",
     "expm_frechet",

@@ -67,6 +67,17 @@ class NotPositiveDefiniteError(_PivotError):
         )
 
 
+class IndefiniteMassError(NotPositiveDefiniteError):
+    """Callers know it as a `NotPositiveDefiniteError`."""
+
+    def __str__(self) -> str:
+        where = f" of problem {self.batch_index}" if self.batch_index else ""
+        return (
+            f"the second matrix{where} (b or M) is not positive definite, as shows at row "
+            f"{self.index}; if the first one is, exchange the two and invert the eigenvalues"
+        )
+
+
 class SingularMatrixError(_PivotError):
     """The system has no unique solution.
 

@@ -133,6 +133,11 @@ def with_eigenvalues(values, dtype):
     return ((a + adjoint(a)) / 2).astype(dtype)
 
 
+def hermitian(shape, dtype):
+    g = random(shape, dtype)
+    return g + adjoint(g)
+
+
 def lower_only(a):
     """With NaN where a routine for Hermitian matrices must not read."""
     return np.where(np.tri(a.shape[-1], dtype=bool), a, np.nan).astype(a.dtype)
@@ -154,6 +159,18 @@ def is_orthonormal(q):
     """Of the columns."""
     gram = adjoint(wide(q)) @ wide(q)
     return is_near(gram, np.broadcast_to(np.eye(q.shape[-1]), gram.shape), q.dtype)
+
+
+def check_triplets(a, u, s, vh, k, rtol):
+    """They are the k largest of the matrix, to within `rtol` times its norm."""
+    assert (u.dtype, s.dtype, vh.dtype) == (a.dtype, a.real.dtype, a.dtype)
+    assert (u.shape, s.shape, vh.shape) == ((len(a), k), (k,), (k, a.shape[1]))
+    assert is_orthonormal(u) and is_orthonormal(adjoint(mg.to_numpy(vh)))
+    a, u, s, v = wide(a), wide(u), wide(s), adjoint(wide(vh))
+    exact = np.linalg.svdvals(a)
+    assert (np.diff(s) <= 0).all() and abs(s - exact[:k]).max() <= rtol * exact[0]
+    for residuals in (a @ v - u * s, adjoint(a) @ u - v * s):
+        assert np.linalg.norm(residuals, axis=0).max() <= rtol * exact[0]
 
 
 def spoiled(matrix, noise):

@@ -169,6 +169,31 @@ class Svd(NamedTuple):
     """Large matrices for which the fast routine was not accurate. Their results are unset."""
 
 
+class Reflectors(Protocol):
+    """The steps for each column of a blocked reduction to tridiagonal or bidiagonal form.
+
+    A reflector is one contiguous vector: tau, beta, and then v, which starts with zeros and a 1.
+    """
+
+    def make(self, x: Array, reflector: Array) -> None:
+        """As LAPACK's larfg: (I - tau v v^H)^H takes `x` to beta times the first unit vector.
+
+        `x` stays as it is. It lies beside the end of v, whose earlier entries are left alone.
+        """
+
+    def hermitian_product(
+        self, a: Array, rows: Array, columns: Array, order: int
+    ) -> Callable[[Array, Array], None]:
+        """Return a function of (v, out), whose results add up over the ranks to A v.
+
+        `a` has this rank's entries of the Hermitian A, both triangles, in those rows and columns.
+        """
+
+    def complete(self, reflector: Array, y: Array, left: Array, right: Array) -> None:
+        """From y = A v, fill two columns each of `left` and `right`, such that the reflection of
+        both sides of the Hermitian A is A - left right^H."""
+
+
 class Backend(Protocol):
     """One device. Matrices given to the BLAS and LAPACK calls are views of `empty`'s."""
 
@@ -176,6 +201,7 @@ class Backend(Protocol):
     xp: ModuleType
     sparse: Sparse
     host: Host
+    reflectors: Reflectors
     fused: FusedStacks | None
 
     # Memory
@@ -324,6 +350,12 @@ class Backend(Protocol):
 
     def eigh_stack(self, a: Array, *, vectors: bool) -> Array:
         """Ascending eigenvalues, from the lower triangles. The `vectors` replace `a`."""
+
+    def eig_stack(self, a: Array, *, vectors: bool) -> tuple[Array, Array]:
+        """Complex eigenvalues, and `vectors` of length 1 or else None. `a` is overwritten."""
+
+    def cusolvermp(self) -> ModuleType | None:
+        """`cusolvermp.py` of this backend, if it has one and the library is installed."""
 
     def svd_stack(self, a: Array, *, vectors: bool) -> Svd:
         """Reduced, of tall or square matrices, which stay as they are."""

@@ -62,9 +62,28 @@ class Ratio:
 Terms = Sequence[tuple[Ratio, Array]]
 
 
+class Step(NamedTuple):
+    """The constants of a step in a three-term recurrence. There is a weight for each column."""
+
+    scale: float
+    centre: float
+    r: Array
+    weights: Array
+
+    def finish(self, product: Array, x: Array, out: Array) -> None:
+        """out = scale (product - centre x) + r weights - out. The product is overwritten."""
+        product -= self.centre * x
+        product *= self.scale
+        product += self.r * self.weights
+        np.subtract(product, out, out=out)
+
+
 class Product(Protocol):
     def __call__(self, x: Array, out: Array) -> None:
         """out = a x, for C-contiguous vectors or matrices."""
+
+    def advance(self, x: Array, own: slice, step: Step, out: Array) -> None:
+        """out = scale (a x - centre x[own]) + r weights - out, for C-contiguous matrices."""
 
 
 class Triangular(Protocol):

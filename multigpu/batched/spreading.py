@@ -50,8 +50,11 @@ class Each(NamedTuple):
     shape: tuple[int, ...]
     real: bool = False
     integer: bool = False
+    complex: bool = False
 
     def dtype_for(self, dtype: DType) -> DType:
+        if self.complex:
+            return np.result_type(dtype, np.complex64)
         return np.dtype(np.int64) if self.integer else np.finfo(dtype).dtype if self.real else dtype
 
 

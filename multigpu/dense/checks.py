@@ -26,6 +26,13 @@ def check_block(block: object) -> int | None:
     return None if block is None else positive_integer("block", block)
 
 
+def check_count(k: object, shape: tuple[int, ...]) -> int:
+    """Return how many eigenvalues or singular values are asked for."""
+    if (count := positive_integer("k", k)) > min(shape[-2:]):
+        raise ValueError(f"k must be at most {min(shape[-2:])} for the shape {shape}, not {count}")
+    return count
+
+
 def check_sides(shape: tuple[int, ...], b: Array) -> None:
     """As in NumPy, b is one vector (n,), or matrices (..., n, k) that broadcast against a."""
     shapes = f"their shapes are {shape} and {b.shape}"

@@ -11,6 +11,8 @@ from multigpu.sparse.matrix.pruning import prune
 from multigpu.sparse.matrix.sampling import gather, scatter, sddmm, vdot
 from multigpu.sparse.preconditioners.preconditioner import Preconditioner, ic0, ilu0, jacobi
 from multigpu.sparse.preconditioners.triangular import TriangularSolver
+from multigpu.sparse.spectral.eigsh import eigsh
+from multigpu.sparse.spectral.svds import svds
 
 __all__ = [
     "Preconditioner",
@@ -19,6 +21,7 @@ __all__ = [
     "TriangularSolver",
     "asarray",
     "color",
+    "eigsh",
     "expm_multiply",
     "from_row_blocks",
     "gather",
@@ -29,6 +32,7 @@ __all__ = [
     "scatter",
     "sddmm",
     "solve",
+    "svds",
     "vdot",
 ]
 
@@ -46,7 +50,9 @@ _ELSEWHERE = {
     **dict.fromkeys(("spsolve_triangular", "solve_triangular"), "TriangularSolver(T).solve(b)"),
     **dict.fromkeys(("spilu", "ilu"), "ilu0(A)"),
     "expm": "expm_multiply(A, b)",
-    "linalg": "solve, ilu0, TriangularSolver or expm_multiply",
+    **dict.fromkeys(("eigh", "lobpcg"), "eigsh(A, k)"),
+    "svd": "svds(A, k)",
+    "linalg": "solve, ilu0, TriangularSolver, expm_multiply, eigsh or svds",
     **dict.fromkeys(
         ["array", *(f"{f}_{k}" for f in ("coo", "csr", "csc", "bsr") for k in ("array", "matrix"))],
         "asarray",

@@ -184,6 +184,7 @@ def test_cusparse_multiplies_only_aligned_arrays_of_few_enough_columns(monkeypat
     module = load_on_host(monkeypatch, "sparse_product", bindings, descriptors=descriptors)
     module._MOST_COLUMNS = 4
     matrix, out = Csr(*map(sliced, (np.zeros(6), np.zeros(35), a.ravel())), 7), sliced(0 * a @ x)
+    monkeypatch.setattr(module.Product, "_is_narrow", lambda self, out: False)
     module.Product(int, matrix)(sliced(x), out)
     assert relative_error(out.get(), a @ x) < 8 * eps("f4")
 

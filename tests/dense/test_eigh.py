@@ -7,10 +7,10 @@ from multigpu.dense.spectral import bisection
 from tests.support import (
     SPECTRA,
     adjoint,
+    hermitian,
     is_near,
     is_orthonormal,
     lower_only,
-    random,
     spectra,
     spoiled,
     wide,
@@ -24,11 +24,6 @@ def check(a, w, v):
     assert (np.diff(w) >= 0).all()
     assert is_orthonormal(v)
     assert is_near(wide(v) * w[..., None, :] @ adjoint(wide(v)), a, a.dtype)
-
-
-def hermitian(shape, dtype):
-    g = random(shape, dtype)
-    return g + adjoint(g)
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)

@@ -29,6 +29,7 @@ from multigpu.backend.cpu import (
     stacks,
 )
 from multigpu.backend.cpu.host import CpuHost
+from multigpu.backend.cpu.reflectors import CpuReflectors
 from multigpu.backend.cpu.sparse import CpuSparse
 from multigpu.backend.fused_protocol import FusedStacks
 from multigpu.backend.protocol import (
@@ -37,6 +38,7 @@ from multigpu.backend.protocol import (
     Event,
     Host,
     Memory,
+    Reflectors,
     Span,
     StreamName,
     Timer,
@@ -60,6 +62,7 @@ class CpuBackend:
     xp: ModuleType = np
     sparse: Sparse = CpuSparse()
     host: Host = CpuHost()
+    reflectors: Reflectors = CpuReflectors()
     fused: FusedStacks | None = None
 
     empty = staticmethod(matrices.empty)
@@ -82,6 +85,7 @@ class CpuBackend:
     geqrf_stack = staticmethod(stacks.geqrf)
     matmul_stack = staticmethod(stacks.matmul)
     eigh_stack = staticmethod(spectra.eigh)
+    eig_stack = staticmethod(spectra.eig)
     svd_stack = staticmethod(spectra.svd)
     tridiagonalize_stack = staticmethod(reductions.tridiagonalize)
     bidiagonalize_stack = staticmethod(reductions.bidiagonalize)
@@ -149,6 +153,9 @@ class CpuBackend:
         from multigpu.backend.cpu import modular
 
         return modular
+
+    def cusolvermp(self) -> None:
+        """It is for GPUs."""
 
     def constant(self, x: Array) -> Array:
         return x

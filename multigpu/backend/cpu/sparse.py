@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from multigpu.backend.protocol import Array, DType
-from multigpu.backend.sparse_protocol import Csr, Vectors
+from multigpu.backend.sparse_protocol import Csr, Step, Vectors
 
 _SAMPLED_AT_ONCE = 2**20
 
@@ -37,6 +37,9 @@ class Product:
 
     def __call__(self, x: Array, out: Array) -> None:
         out[...] = self._a @ x
+
+    def advance(self, x: Array, own: slice, step: Step, out: Array) -> None:
+        step.finish(self._a @ x, x[own], out)
 
 
 class Triangular:

@@ -19,6 +19,15 @@ def eigh(a: Array, *, vectors: bool) -> Array:
     return values
 
 
+def eig(a: Array, *, vectors: bool) -> tuple[Array, Array]:
+    dtype = np.result_type(a.dtype, np.complex64)
+    try:
+        values, v = np.linalg.eig(a) if vectors else (np.linalg.eigvals(a), None)
+    except np.linalg.LinAlgError:
+        raise not_converged("LAPACK's eigensolver") from None
+    return values.astype(dtype, copy=False), None if v is None else v.astype(dtype, copy=False)
+
+
 def svd(a: Array, *, vectors: bool) -> Svd:
     try:
         if not vectors:

@@ -16,6 +16,8 @@ import numpy as np
 from multigpu.backend.cuda import (
     banded,
     blas,
+    cusolvermp,
+    eig,
     eigh,
     expm,
     inventory,
@@ -33,10 +35,11 @@ from multigpu.backend.cuda.fused.routines import CudaFused, product
 from multigpu.backend.cuda.handles import is_tf32_sound
 from multigpu.backend.cuda.host import HOST
 from multigpu.backend.cuda.ipc import Ipc
+from multigpu.backend.cuda.reflectors import CudaReflectors
 from multigpu.backend.cuda.sparse import CudaSparse
 from multigpu.backend.cuda.streams import Streams, record, wait_for
 from multigpu.backend.fused_protocol import FusedStacks
-from multigpu.backend.protocol import Array, BackendName, Host, Memory, Svd, Trans
+from multigpu.backend.protocol import Array, BackendName, Host, Memory, Reflectors, Svd, Trans
 from multigpu.backend.sparse_protocol import Sparse
 from multigpu.errors import OutOfMemoryError
 
@@ -56,6 +59,7 @@ class CudaBackend:
     name: BackendName = "cuda"
     xp: ModuleType = cupy
     host: Host = HOST
+    reflectors: Reflectors = CudaReflectors()
 
     empty = staticmethod(matrices.empty)
     copy = staticmethod(matrices.copy)
@@ -223,6 +227,12 @@ class CudaBackend:
 
     def eigh_stack(self, a: Array, *, vectors: bool) -> Array:
         return eigh.eigh(self._streams.handle("solver"), a, vectors)
+
+    def eig_stack(self, a: Array, *, vectors: bool) -> tuple[Array, Array]:
+        return eig.eig(partial(self._streams.handle, "solver"), a, vectors)
+
+    def cusolvermp(self) -> ModuleType | None:
+        return cusolvermp if cusolvermp.is_installed() else None
 
     def svd_stack(self, a: Array, *, vectors: bool) -> Svd:
         return svd.svd(self._streams.handle("solver"), a, vectors)

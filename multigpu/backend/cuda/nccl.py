@@ -51,13 +51,21 @@ def _failed(reason: object) -> WorkerLostError:
 class Connection:
     """It is ready once `settle` has returned, which takes all `size` ranks."""
 
-    def __init__(self, name: bytes, rank: int, size: int) -> None:
+    def __init__(self, name: bytes, rank: int, size: int, *, blocking: bool = False) -> None:
+        """A `blocking` one is for a library, and its abort also ends those split from it."""
         self.name, self.aborted = name, False
         self._device, self._lock = cupy.cuda.runtime.getDevice(), threading.Lock()
         self._id, self._config = bytearray(name), nccl.Config()
-        self._config.blocking, self._config.max_ctas = 0, MOST_CTAS
+        if blocking:
+            self._config.blocking = self._config.split_share = 1
+        else:
+            self._config.blocking, self._config.max_ctas = 0, MOST_CTAS
         with _explained():
             self._handle = nccl.comm_init_rank_scalable(size, rank, 1, self._id, self._config.ptr)
+
+    @property
+    def address(self) -> int:
+        return int(self._handle.handle)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ FULL_LENGTHS = (2, 4, 8)
 """Only runs of this many block rows get the kernels that are specialized for full runs."""
 SWEPT_ROWS = 8
 VECTOR_THREADS = REFLECTION_THREADS = 256
+REFLECTOR_THREADS = 1024
 PANEL_THREADS, PANEL_BLOCKS, PANEL_SOLVED = 256, 128, 256
 OPTIONS = ("--std=c++17",)
 
@@ -79,6 +80,28 @@ def swaps(dtype: DType) -> Program:
 @cache
 def reflections(dtype: DType) -> Program:
     return _program("reflections.cu", dtype, THREADS=REFLECTION_THREADS)
+
+
+@cache
+def reflectors(dtype: DType) -> Program:
+    tile = dict(zip(("TILE_ROWS", "TILE_COLUMNS"), hermitian_tile(dtype), strict=True))
+    return _program("reflectors.cu", dtype, THREADS=REFLECTOR_THREADS, **tile)
+
+
+def hermitian_tile(dtype: DType) -> tuple[int, int]:
+    """The rows and columns that a thread block takes in a product with a Hermitian matrix."""
+    return (128 if dtype.itemsize == 16 else 256), 128
+
+
+@cache
+def narrow_product(dtype: DType) -> Program:
+    return _program("narrow_product.cu", dtype, THREADS=VECTOR_THREADS)
+
+
+@cache
+def small_eig(dtype: DType, n: int) -> Program:
+    """One build serves all orders up to the next power of two."""
+    return _program("small_eig.cu", dtype, MOST=max(4, 1 << (n - 1).bit_length()))
 
 
 @cache
@@ -215,6 +238,7 @@ def every_program(*, tensor: bool) -> Iterator[Program]:
     for dtype in DTYPES:
         yield from (matrices(dtype), swaps(dtype), reflections(dtype), expm_steps(dtype))
         yield from (sparse(dtype), vectors(dtype), *panels(dtype))
+        yield from (reflectors(dtype), narrow_product(dtype), small_eig(dtype, 2 * dtype.itemsize))
         yield from {fused[0] for n in range(1, 129) if (fused := expm(n, dtype, tensor=tensor))}
         for reach in (1, 2, 3):  # the interfaces of a long pentadiagonal system reach 3
             lengths, blocks = banded_shapes(dtype, reach)

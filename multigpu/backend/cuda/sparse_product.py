@@ -6,15 +6,17 @@ from functools import cached_property
 from typing import Any
 
 import cupy
+import numpy as np
 from nvmath.bindings import cusparse
 
 from multigpu.backend.cuda import descriptors, programs
 from multigpu.backend.cuda.compiler import kernel
 from multigpu.backend.cuda.descriptors import DEFAULT, PLAIN, TYPE, Handle
 from multigpu.backend.protocol import Array
-from multigpu.backend.sparse_protocol import Csr
+from multigpu.backend.sparse_protocol import Csr, Step
 
 _SHORT_ROW, _SHORT_ON_AVERAGE = 256, 48
+_THREADS, _PACKET_BYTES = programs.VECTOR_THREADS, 16
 _MOST_COLUMNS = 16 * (2**16 - 1)
 """Before CUDA 13.1 update 1, cuSPARSE can leave zeros in a product that has more."""
 
@@ -43,11 +45,34 @@ class Product:
             arguments = *a[:3], *a.blocksize, x, out, len(out), out.size // len(out)
             multiply = kernel(programs.sparse(a.dtype), "multiply_blocks")
             multiply((-(-out.size // 256),), (256,), arguments)
+        elif self._is_narrow(out):
+            self._by_kernel(x, out)
         elif out.size // len(out) <= _MOST_COLUMNS:
             self._by_cusparse(x, out)
         else:
             for j in range(0, out.shape[1], _MOST_COLUMNS):
                 self._by_cusparse(x[:, j : j + _MOST_COLUMNS], out[:, j : j + _MOST_COLUMNS])
+
+    def advance(self, x: Array, own: slice, step: Step, out: Array) -> None:
+        if self._is_narrow(out):
+            self._by_kernel(x, out, x[own], step)
+        else:
+            self(x, product := cupy.empty_like(out))
+            step.finish(product, x[own], out)
+
+    def _is_narrow(self, out: Array) -> bool:
+        return out.ndim == 2 and out.shape[1] <= _THREADS and self.has_short_rows
+
+    def _by_kernel(self, x: Array, out: Array, own: Array = None, step: Step | None = None) -> None:
+        real, (rows, width) = np.finfo(x.dtype).dtype.type, out.shape
+        scale, centre, r, weights = step or (1, 0, None, None)
+        addresses = [each.data.ptr for each in (x, out, own, r, weights) if each is not None]
+        packed = not any(size % _PACKET_BYTES for size in (width * x.itemsize, *addresses))
+        packets = width * x.itemsize // _PACKET_BYTES if packed else width
+        multiply = kernel(programs.narrow_product(x.dtype), "in_packets" if packed else "singly")
+        arguments = *self.matrix[:3], x, out, rows, packets, own, r, weights
+        blocks = -(-rows // (_THREADS // packets))
+        multiply((blocks,), (_THREADS,), (*arguments, real(scale), real(centre)))
 
     def _by_cusparse(self, x: Array, out: Array) -> None:
         x = descriptors.aligned(x)

@@ -14,7 +14,7 @@ from multigpu.backend.protocol import LOWER, STRICTLY_UPPER, WHOLE, Array, Band
 from multigpu.backend.select import to_host
 from multigpu.dense.blas.combination import combine, refuse_not_finite, shift, smallest_of
 from multigpu.dense.matrix.distributed import DistributedMatrix
-from multigpu.dense.matrix.distribution import whole_columns
+from multigpu.dense.matrix.distribution import Distribution, whole_columns
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
 
@@ -92,13 +92,24 @@ class Scaled(NamedTuple):
     sizes: Sizes
 
 
-def read(grid: Grid, a: Tiled, mirror: Mirror | None = None) -> Scaled:
-    """Return a checked copy in whole columns. With `mirror`, only the lower triangle is read."""
+def read(
+    grid: Grid,
+    a: Tiled,
+    mirror: Mirror | None = None,
+    *,
+    name: str = "a",
+    into: Distribution | None = None,
+) -> Scaled:
+    """Return a checked copy, by default in whole columns.
+
+    With `mirror`, only the lower triangle is read.
+    """
     halves = Term(a, band=LOWER), Term(a, trans=mirror or "N", band=STRICTLY_UPPER)
-    copy = combine(grid, whole_columns(grid.placement, a.shape), *(halves if mirror else [Term(a)]))
+    into = into or whole_columns(grid.placement, a.shape)
+    copy = combine(grid, into, *(halves if mirror else [Term(a)]))
     for square in copy.diagonal_blocks() if mirror == "C" else ():
         drop_imaginary_diagonal(grid.backend, copy.view(*square, write=True))
-    return Scaled(copy, 1, measure(copy, "a"))
+    return Scaled(copy, 1, measure(copy, name))
 
 
 def in_range(a: Scaled, within: int = IN_RANGE) -> Scaled:

@@ -7,6 +7,8 @@ above T.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +19,14 @@ from multigpu.backend.entries import copied
 from multigpu.backend.exponents import is_safe
 from multigpu.backend.protocol import STRICTLY_LOWER, UPPER, WHOLE, Array, Backend
 from multigpu.backend.reducing import all_finite
-from multigpu.dense.blas.combination import add_diagonal, load, part_of, shift, shift_columns
+from multigpu.dense.blas.combination import (
+    add_diagonal,
+    combine,
+    load,
+    part_of,
+    shift,
+    shift_columns,
+)
 from multigpu.dense.blas.measures import diagonal_of, is_finite
 from multigpu.dense.blas.panels import Panel, broadcast_panel, extra_of, extras_for, gathered
 from multigpu.dense.blas.steps import Piece, Step, factorization_steps
@@ -26,7 +35,7 @@ from multigpu.dense.factorizations.cholesky_qr import cholesky_qr
 from multigpu.dense.factorizations.triangles import Summary, Triangles, factored
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
-from multigpu.dense.matrix.redistribution import Tiled
+from multigpu.dense.matrix.redistribution import Term, Tiled
 from multigpu.errors import out_of_range
 
 BY_PRODUCTS_FROM = {"cuda": 256}
@@ -79,17 +88,44 @@ def factor_in_place(a: DistributedMatrix) -> DistributedMatrix:
 
 
 def _factor_panel(extras: DistributedMatrix, step: Step) -> None:
-    a, backend, width = step.a, step.a.backend, step.span.stop - step.span.start
-    extra = backend.packed(2 * width, width, a.dtype)
-    with gathered(a, step.span) as panel, np.errstate(all="ignore"):
+    backend, width = step.a.backend, step.span.stop - step.span.start
+    with _panel_and_extra(step.a, step.span, extras) as (panel, extra), np.errstate(all="ignore"):
         if panel is not None:
             wide_enough = width >= BY_PRODUCTS_FROM.get(backend.name, math.inf)
             if not (
                 wide_enough and len(panel) >= 3 * width and _by_products(backend, panel, extra)
             ):
                 _by_columns(backend, panel, extra)
-    a.communicator.column.broadcast(extra, a.rows.owner(step.span.start))
-    backend.copy(extra, out=extra_of(extras, step.span, write=True))
+
+
+@contextmanager
+def _panel_and_extra(
+    a: DistributedMatrix, span: slice, extras: DistributedMatrix
+) -> Iterator[tuple[Array, Array]]:
+    """Give one rank of the grid column the whole panel, and then share the extra that it fills."""
+    width = span.stop - span.start
+    extra = a.backend.packed(2 * width, width, a.dtype)
+    with gathered(a, span) as panel:
+        yield panel, extra
+    a.communicator.column.broadcast(extra, a.rows.owner(span.start))
+    a.backend.copy(extra, out=extra_of(extras, span, write=True))
+
+
+def product_of_reflections(v: DistributedMatrix, tau: Array) -> DistributedMatrix:
+    """Return the reduced Q of the reflections under the diagonal of `v`, given every rank's tau."""
+    extras = extras_for(v, squares=2)
+    for span in v.own_columns:
+        with v.grid.task("qr", "panel"), _panel_and_extra(v, span, extras) as (panel, extra):
+            if panel is not None:
+                _join_reflections(v.backend, panel, tau[span], extra)
+    return Reflections(Triangles(v, Summary(1), ()), extras).q()
+
+
+def orthonormalized(grid: Grid, u: Tiled, columns: int) -> DistributedMatrix:
+    """Return so many orthonormal columns, which start with those of `u` as far as they are so."""
+    factor, signs = Reflections.of(grid, u), np.ones(columns)
+    signs[: u.shape[1]] = np.where(factor.summary.diagonal.real < 0, -1, 1)
+    return combine(grid, (u.shape[0], columns), Term(factor.q(columns), signs))
 
 
 def _by_products(backend: Backend, panel: Array, extra: Array) -> bool:
@@ -123,7 +159,11 @@ def _by_products(backend: Backend, panel: Array, extra: Array) -> bool:
 
 
 def _by_columns(backend: Backend, panel: Array, extra: Array) -> None:
-    tau = backend.geqrf(panel)
+    _join_reflections(backend, panel, backend.geqrf(panel), extra)
+
+
+def _join_reflections(backend: Backend, panel: Array, tau: Array, extra: Array) -> None:
+    """Find the extra of the reflections that lie under a panel's diagonal."""
     width, index = len(tau), backend.xp.arange(len(tau))
     top, t, below = extra[:width], extra[width:], panel[width:]
     backend.copy(panel[:width], out=top, band=STRICTLY_LOWER)

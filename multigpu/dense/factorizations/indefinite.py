@@ -117,7 +117,7 @@ class Indefinite(NamedTuple):
         if self.quick and self.blocks is not None:
             negative = block_ldl.negative_eigenvalues(self.quick.matrix, self.blocks)
             return n - negative, negative, 0
-        values, _ = diagonalize(a.grid, a, vectors=False)
+        values = diagonalize(a.grid, a, vectors=False).values
         limit = zero_threshold(n, a.dtype) * abs(values).max(initial=0)
         positive, negative = int((values > limit).sum()), int((values < -limit).sum())
         return positive, negative, n - positive - negative

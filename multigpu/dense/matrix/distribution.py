@@ -42,6 +42,12 @@ class Axis:
         return cls((0, size), (owner,), parts)
 
     @classmethod
+    def even(cls, size: int, parts: int) -> Axis:
+        """Give each part one block, as far as there are indices."""
+        sizes = even_sizes(size, parts)
+        return cls.of(sizes, range(len(sizes)), parts)
+
+    @classmethod
     def of(cls, sizes: Sequence[int], owners: Sequence[int], parts: int) -> Axis:
         return cls(tuple(accumulate(sizes, initial=0)), tuple(owners), parts)
 

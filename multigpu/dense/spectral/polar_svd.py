@@ -13,7 +13,7 @@ from multigpu.dense.blas.measures import (
 )
 from multigpu.dense.blas.product import product
 from multigpu.dense.factorizations.butterfly import Butterfly
-from multigpu.dense.factorizations.householder import Reflections
+from multigpu.dense.factorizations.householder import orthonormalized
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
@@ -45,16 +45,14 @@ def by_polar(grid: Grid, given: Tiled, *, vectors: bool) -> Decomposition:
     else:
         raise grid.failure(not_converged("the polar decomposition"))
 
-    values, v = diagonalize(grid, combine(grid, a.shape, Term(h, -1)), vectors=vectors)
+    values, v, _ = diagonalize(grid, combine(grid, a.shape, Term(h, -1)), vectors=vectors)
     with np.errstate(over="ignore"):
         s = (np.maximum(-values.astype(np.float64), 0) / scale + 0.0).astype(real)
     if v is None:
         return None, s, None
     del a, h
     # W falls short of unitary where A is singular. Those columns come last, so QR mends them alone.
-    factor = Reflections.of(grid, product(grid, w, v))
-    signs = np.where(factor.summary.diagonal.real < 0, -1.0, 1.0)
-    u = combine(grid, w.shape, Term(factor.q(), signs))
+    u = orthonormalized(grid, product(grid, w, v), n)
     return u, s, combine(grid, w.shape, Term(v, trans="C"))
 
 

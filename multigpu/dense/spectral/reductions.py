@@ -1,7 +1,9 @@
-"""Unitary reductions to tridiagonal and to bidiagonal form, on one device for each matrix."""
+"""Unitary reductions to tridiagonal and to bidiagonal form, on one device or over a grid."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,16 +11,23 @@ import numpy as np
 from multigpu.backend.entries import drop_imaginary_diagonal
 from multigpu.backend.protocol import LOWER, Array
 from multigpu.batched.chunk import Chunk
+from multigpu.batched.fusing import OfChunk
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.checks import check_matrix
+from multigpu.dense.context import Context, Result
+from multigpu.dense.cost import Cost
+from multigpu.dense.run import Output
+from multigpu.dense.spectral import grid_reductions
 from multigpu.errors import OutOfMemoryError
-from multigpu.runtime.data.operands import as_operand, common_dtype
-from multigpu.runtime.execution.executor import executor_of
+from multigpu.runtime.data.operands import as_operand
+from multigpu.runtime.execution.retry import one_operation
 from multigpu.runtime.monitoring.telemetry import named
 
 _MOST_ENTRIES = 2**31 - 1
+"""cuSOLVER has only 32-bit routines for these."""
 
 
+@one_operation()
 def tridiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     """(d, e, q) with ``a == q @ T @ q^H``, for the real tridiagonal T that has d and e.
 
@@ -27,7 +36,7 @@ def tridiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, A
     a : (..., n, n)
         Hermitian. Only its lower triangle is read.
     block
-        Ignored: each matrix must fit one device.
+        The width of the block columns. Giving it spreads a matrix, even if it fits one device.
 
     Returns
     -------
@@ -38,7 +47,7 @@ def tridiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, A
     Raises
     ------
     OutOfMemoryError
-        Before any work, if a matrix does not fit.
+        Before any work, if a matrix does not fit all devices together, or one of a stack its own.
 
     Examples
     --------
@@ -48,16 +57,13 @@ def tridiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, A
     (array([1., 2., 2.]), array([5., 0.]))
     """
     a = as_operand(a, "a")
-    check_matrix(a, block, square=True, stack=True)
-    _check_size(a)
-    n = a.shape[-1]
-    results = [*_diagonals(n), Each((n, n))]
-    d, e, q = over_stack(
-        _tridiagonalize, [a], results=results, flops=8 / 3 * n**3, workspace=2 * n * n
-    )[0]
+    context, n = Context.of(a, block=check_matrix(a, block, square=True, stack=True)), a.shape[-1]
+    ways, results = (_tridiagonalize, grid_reductions.tridiagonalize), [Each((n, n))]
+    d, e, q = _reduce(context, "tridiagonalize", ways, a, results, 8 / 3 * n**3)
     return d, e, q
 
 
+@one_operation()
 def bidiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array, Array]:
     """(d, e, u, vh) with ``a == u @ B @ vh``, for the real bidiagonal B that has d and e.
 
@@ -67,7 +73,7 @@ def bidiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Ar
     ----------
     a : (..., m, n)
     block
-        Ignored: each matrix must fit one device.
+        The width of the block columns. Giving it spreads a matrix, even if it fits one device.
 
     Returns
     -------
@@ -79,7 +85,7 @@ def bidiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Ar
     Raises
     ------
     OutOfMemoryError
-        Before any work, if a matrix does not fit.
+        Before any work, if a matrix does not fit all devices together, or one of a stack its own.
 
     Examples
     --------
@@ -89,25 +95,38 @@ def bidiagonalize(a: Any, *, block: int | None = None) -> tuple[Array, Array, Ar
     (array([5., 2.]), array([0.]))
     """
     a = as_operand(a, "a")
-    check_matrix(a, block, square=False, stack=True)
-    _check_size(a)
+    context = Context.of(a, block=check_matrix(a, block, square=False, stack=True))
     (m, n), k = a.shape[-2:], min(a.shape[-2:])
-    results = [*_diagonals(k), Each((m, k)), Each((k, n))]
-    d, e, u, vh = over_stack(
-        _bidiagonalize, [a], results=results, flops=6 * m * n * k, workspace=2 * m * n
-    )[0]
+    ways, results = (_bidiagonalize, grid_reductions.bidiagonalize), [Each((m, k)), Each((k, n))]
+    d, e, u, vh = _reduce(context, "bidiagonalize", ways, a, results, 6 * m * n * k)
     return d, e, u, vh
 
 
-def _check_size(a: Array) -> None:
-    """cuSOLVER has only 32-bit routines for these."""
-    entries, size = a.shape[-2] * a.shape[-1], common_dtype(a).itemsize
-    if entries > _MOST_ENTRIES and executor_of(a).backend_name == "cuda":
-        raise OutOfMemoryError(
-            entries * size,
-            _MOST_ENTRIES * size,
-            "a GPU, within the 2^31 entries that cuSOLVER can reduce,",
-        )
+def _reduce(
+    context: Context,
+    operation: str,
+    ways: tuple[OfChunk, Callable[..., Output]],
+    a: Array,
+    unitary: list[Each],
+    flops: float,
+) -> list[Array]:
+    """`ways` has the function for one device, and that for a grid."""
+    shape, size, resources = a.shape[-2:], context.dtype.itemsize, context.executor.resources()
+    results, entries = [*_diagonals(min(shape)), *unitary], math.prod(shape)
+    too_many = entries > _MOST_ENTRIES and resources.backend == "cuda"
+    too_large = too_many or 3 * entries * size > resources.capacity
+    if a.ndim == 2 and min(shape) > 1 and (context.spread or too_large):
+        # Each column reads the whole matrix, so paging it would take for ever.
+        needed, room = 2.25 * entries * size, resources.capacity * len(resources.devices)
+        if needed > room:
+            raise OutOfMemoryError(int(needed), room, "the devices together")
+        shapes = [Result(each.shape, each.dtype_for(context.dtype)) for each in results]
+        cost = Cost(shape, 1.25, flops, "everywhere")
+        return context.run(operation, ways[1], a, cost=cost, results=shapes).arrays
+    if too_many:
+        where = "a GPU, within the 2^31 entries that cuSOLVER can reduce,"
+        raise OutOfMemoryError(entries * size, _MOST_ENTRIES * size, where)
+    return over_stack(ways[0], [a], results=results, flops=flops, workspace=2 * entries)[0]
 
 
 def _diagonals(n: int) -> list[Each]:

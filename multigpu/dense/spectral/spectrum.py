@@ -1,5 +1,5 @@
-"""The eigendecomposition of a Hermitian matrix that no one device takes: it is bisected until the
-parts are diagonal or fit a device, and those are then solved side by side."""
+"""The eigendecomposition of a Hermitian matrix that no one device takes. Without cuSOLVERMp it is
+bisected until the parts are diagonal or fit a device, and those are then solved side by side."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.distribution import Distribution
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.dense.spectral import cusolvermp
 from multigpu.dense.spectral.bisection import bisect
 from multigpu.dense.spectral.polar import rounding_error
 from multigpu.runtime.execution.placement import Placement, Resources
@@ -35,6 +36,14 @@ WORKSPACE = 6
 _LARGEST_ON_A_GPU = 32768
 _LARGEST_SHARE = 0.7
 """A part's order is at most this share of the whole, so no device gets over half the entries."""
+
+
+class Spectrum(NamedTuple):
+    """Ascending eigenvalues on the host, their vectors if asked for, and how they were found."""
+
+    values: Array
+    vectors: Tiled | None
+    method: str
 
 
 def largest_on_one_device(devices: Resources | Placement, dtype: DType, matrices: int) -> int:
@@ -65,15 +74,19 @@ def held_by(grid: Grid, rank: int, x: Array, shape: tuple[int, int]) -> Tiled:
     return Chunked(tiling, grid.dtype, lambda rows, columns: x[rows, columns])
 
 
-def diagonalize(grid: Grid, a: Tiled, *, vectors: bool) -> tuple[Array, Tiled | None]:
-    """Return the ascending eigenvalues on the host, and the `vectors`."""
+def diagonalize(grid: Grid, a: Tiled, *, vectors: bool) -> Spectrum:
     n, fitting = a.shape[0], _largest_leaf(grid)
     if n <= 1 or (n <= fitting and not grid.placement.asked):
-        return _conquer(grid, [a], vectors)[0]
-    copy, scale, sizes = in_range(read(grid, a, "C"))
-    values, v = _divide_and_conquer(copy, sizes.frobenius, vectors, fitting)
+        return Spectrum(*_conquer(grid, [a], vectors)[0], "one device")
+    v: DistributedMatrix | None
+    if cusolvermp.serves(grid, n):
+        (values, v, scale), method = cusolvermp.diagonalize(grid, a), "cuSOLVERMp"
+    else:
+        (copy, scale, sizes), method = in_range(read(grid, a, "C")), "bisection"
+        values, v = _divide_and_conquer(copy, sizes.frobenius, vectors, fitting)
     with np.errstate(over="ignore"):
-        return (values / scale).astype(np.finfo(grid.dtype).dtype), v
+        values = (values / scale).astype(np.finfo(grid.dtype).dtype)
+    return Spectrum(values, v if vectors else None, method)
 
 
 class _Part(NamedTuple):

@@ -1,34 +1,37 @@
-"""The singular value decomposition, in reduced form."""
+"""The singular value decomposition."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from multigpu.backend.exponents import shifted
 from multigpu.backend.protocol import LOWER, UPPER, Array, DType
 from multigpu.backend.select import to_host
+from multigpu.batched import stacks
 from multigpu.batched.chunk import Chunk
 from multigpu.batched.fusing import fused_first
 from multigpu.batched.spreading import Each, over_stack
 from multigpu.dense.blas.combination import combine
-from multigpu.dense.checks import check_matrix
+from multigpu.dense.checks import check_count, check_matrix
 from multigpu.dense.context import Context, Result
 from multigpu.dense.cost import Cost
 from multigpu.dense.factorizations import qr
-from multigpu.dense.factorizations.householder import SCRATCH
+from multigpu.dense.factorizations.householder import SCRATCH, orthonormalized
 from multigpu.dense.factorizations.tsqr import is_tall
 from multigpu.dense.matrix.chunks import Chunked
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
 from multigpu.dense.run import Output
-from multigpu.dense.spectral import polar
+from multigpu.dense.spectral import polar, truncated
 from multigpu.dense.spectral.polar_svd import Decomposition, by_polar
 from multigpu.dense.spectral.spectrum import gathered_on, held_by, largest_on_one_device
+from multigpu.errors import ConvergenceError
 from multigpu.runtime.data.operands import as_operand
 from multigpu.runtime.execution.placement import Placement, Resources
 from multigpu.runtime.execution.retry import one_operation
@@ -39,15 +42,22 @@ _WORKSPACE = 10
 
 
 @one_operation()
-def svd(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
+def svd(
+    a: Any, *, k: int | None = None, full_matrices: bool = False, block: int | None = None
+) -> tuple[Array, Array, Array]:
     """(u, s, vh) with ``a == (u * s) @ vh``, and s descending.
 
-    With k = min(m, n), the shapes are (..., m, k), (..., k) and (..., k, n). A tall or wide matrix
-    is first made square by QR. That is solved on one device if it fits, and else on all workers.
+    The shapes are (..., m, k), (..., k) and (..., k, n). A small `k` is found by iteration, which
+    reads `a` where it lies, and costs a fraction of the whole. Otherwise a tall or wide matrix is
+    first made square by QR. That is solved on one device if it fits, and else on all workers.
 
     Parameters
     ----------
     a : (..., m, n)
+    k
+        Only so many of the largest singular values. By default all min(m, n).
+    full_matrices
+        Complete u to (..., m, m) and vh to (..., n, n). It cannot go with `k`.
     block
         The width of the block columns. Giving it spreads the matrix over all the workers.
 
@@ -63,14 +73,17 @@ def svd(a: Any, *, block: int | None = None) -> tuple[Array, Array, Array]:
     >>> u, s, vh = mg.svd([[0, 2], [3, 0], [0, 0]])
     >>> s, u.shape
     (array([3., 2.]), (3, 2))
+    >>> [x.shape for x in mg.svd([[0, 2], [3, 0], [0, 0]], k=1)]
+    [(3, 1), (1,), (1, 2)]
     """
-    a = as_operand(a, "a")
-    context = Context.of(a, block=check_matrix(a, block, square=False, stack=True))
-    return _decompose(context, a, vectors=True)
+    if full_matrices and k is not None:
+        raise ValueError("full_matrices asks for all singular vectors, and k for a few; give one")
+    s, u, vh = _decompose(a, k, block, vectors=True, full=bool(full_matrices))
+    return u, s, vh
 
 
 @one_operation()
-def svdvals(a: Any, *, block: int | None = None) -> Array:
+def svdvals(a: Any, *, k: int | None = None, block: int | None = None) -> Array:
     """The descending singular values of a matrix, or of each one of a stack. See `svd`.
 
     Examples
@@ -79,9 +92,7 @@ def svdvals(a: Any, *, block: int | None = None) -> Array:
     >>> mg.svdvals([[0, 2], [3, 0]])
     array([3., 2.])
     """
-    a = as_operand(a, "a")
-    context = Context.of(a, block=check_matrix(a, block, square=False, stack=True))
-    return _decompose(context, a, vectors=False)[1]
+    return _decompose(a, k, block, vectors=False)[0]
 
 
 def _fits(devices: Resources | Placement, dtype: DType, order: int) -> bool:
@@ -99,33 +110,62 @@ def cost_of(context: Context, shape: tuple[int, int]) -> Cost:
     return Cost((m, k), 1 + of_square, flops, "pivoted" if fits else "everywhere", SCRATCH)
 
 
-def _decompose(context: Context, a: Array, *, vectors: bool) -> tuple[Array, Array, Array]:
-    (m, n), k = a.shape[-2:], min(a.shape[-2:])
-    shapes = [(k,), (m, k), (k, n)][: 3 if vectors else 1]
-    fits = _fits(context.executor.resources(), context.dtype, max(m, n))
-    if a.ndim == 2 and k and (max(m, n) >= 2 * k or not fits or context.spread):
-        results = [Result(shapes[0], np.finfo(context.dtype).dtype), *map(Result, shapes[1:])]
-        function, cost = partial(_spread, vectors), cost_of(context, a.shape)
-        s, *pair = context.run("svd", function, a, cost=cost, results=results).arrays
-    else:
-        s, *pair = over_stack(
-            svd_of_chunk, [a], vectors, results=[Each(shape, len(shape) == 1) for shape in shapes],
-            flops=flops_of(m, n, vectors), workspace=_WORKSPACE * m * n,
-            executor=context.executor,
-        )[0]  # fmt: skip
-    return (pair[0], s, pair[1]) if vectors else (None, s, None)
+class _Wanted(NamedTuple):
+    """How many singular values, and with `vectors`, whether those are completed."""
+
+    k: int
+    vectors: bool
+    full: bool = False
+
+    def shapes(self, m: int, n: int) -> list[tuple[int, ...]]:
+        pair = [(m, m), (n, n)] if self.full else [(m, self.k), (self.k, n)]
+        return [(self.k,), *pair][: 3 if self.vectors else 1]
+
+
+def _decompose(
+    a: Any, k: int | None, block: int | None, *, vectors: bool, full: bool = False
+) -> list[Array]:
+    """Return s, and with `vectors` u and vh."""
+    a = as_operand(a, "a")
+    context = Context.of(a, block=check_matrix(a, block, square=False, stack=True))
+    (m, n), (short, long) = a.shape[-2:], sorted(a.shape[-2:])
+    wanted = _Wanted(short if k is None else check_count(k, a.shape), vectors, full and m != n)
+    shapes, fits = wanted.shapes(m, n), _fits(context.executor.resources(), context.dtype, long)
+    results = [Result(shapes[0], np.finfo(context.dtype).dtype), *map(Result, shapes[1:])]
+    if a.ndim == 2 and k and (cost := truncated.cost_if_it_pays(context, a.shape, wanted.k)):
+        with suppress(ConvergenceError):
+            function = partial(truncated.solve, wanted.k, vectors)
+            return context.run("svd", function, a, cost=cost, results=results).arrays
+    if a.ndim == 2 and short and (long >= 2 * short or not fits or context.spread or wanted.full):
+        cost = cost_of(context, a.shape)
+        if wanted.full:
+            cost = Cost(
+                (long, long), 1 + cost.matrices * short / long, cost.flops, "pivoted", SCRATCH
+            )
+        return context.run("svd", partial(_spread, wanted), a, cost=cost, results=results).arrays
+    return over_stack(
+        _of_chunk, [a], wanted, results=[Each(shape, len(shape) == 1) for shape in shapes],
+        flops=flops_of(m, n, vectors), workspace=_WORKSPACE * m * n, executor=context.executor,
+    )[0]  # fmt: skip
 
 
 def flops_of(m: int, n: int, vectors: bool) -> float:
     return (14 if vectors else 4) * max(m, n) * min(m, n) ** 2
 
 
-def _spread(vectors: bool, grid: Grid, a: Chunked) -> Output:
-    return Output(_through_qr(grid, a, vectors, decompose), finite="a singular value")
+def _spread(wanted: _Wanted, grid: Grid, a: Chunked) -> Output:
+    """The shapes of the results crop them to the first k."""
+    found = _through_qr(grid, a, wanted.vectors, decompose, full=wanted.full)
+    return Output(found, finite="a singular value")
 
 
 def _through_qr(
-    grid: Grid, a: Chunked, vectors: bool, of_square: Callable[..., Decomposition]
+    grid: Grid,
+    a: Chunked,
+    vectors: bool,
+    of_square: Callable[..., Decomposition],
+    *,
+    full: bool = False,
 ) -> list[Any]:
     """Return s, and with `vectors` u and vh. Those of a wide matrix are terms."""
     (m, n), wide = a.shape, a.shape[0] < a.shape[1]
@@ -137,6 +177,7 @@ def _through_qr(
     if u is None or vh is None:
         return [s]
     u = factor.times(u, "u", adjoint=False) if factor else u
+    u = orthonormalized(grid, u, max(m, n)) if full else u
     return [s, Term(vh, trans="T"), Term(u, trans="T")] if wide else [s, u, vh]
 
 
@@ -164,6 +205,30 @@ def decompose(grid: Grid, a: Tiled, *, vectors: bool) -> Decomposition:
     if not vectors:
         return None, s, None
     return held_by(grid, 0, pair[0], a.shape), s, held_by(grid, 0, pair[1], a.shape)
+
+
+@named("svd")
+def _of_chunk(chunk: Chunk, wanted: _Wanted, a: Array) -> tuple[list[Array], None]:
+    results, _ = svd_of_chunk(chunk, wanted.vectors, a)
+    m, n = a.shape[-2:]
+    if wanted.k < min(m, n):
+        crops = (np.s_[..., : wanted.k],) * 2 + (np.s_[..., : wanted.k, :],)
+        results = [x[crop].copy() for x, crop in zip(results, crops, strict=False)]
+    elif wanted.full and m > n:
+        results[1] = _completed(chunk, results[1])
+    elif wanted.full:
+        results[2] = _completed(chunk, results[2].swapaxes(-2, -1)).swapaxes(-2, -1)
+    return results, None
+
+
+def _completed(chunk: Chunk, u: Array) -> Array:
+    """Add columns that make each matrix of orthonormal columns unitary."""
+    m, k = u.shape[-2:]
+    padded = chunk.backend.xp.zeros((*chunk.batch, m, m), u.dtype)
+    padded[..., :k] = u
+    (_, q), _ = stacks.qr(chunk, True, padded)
+    q[..., :k] = u
+    return q
 
 
 @named("svd")

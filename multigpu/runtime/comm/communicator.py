@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +18,14 @@ Members = tuple[int, ...]
 GridShape = tuple[int, int]
 
 
+class Lender(Protocol):
+    def __call__(self) -> AbstractContextManager[Any]:
+        """Give a blocking NCCL connection of all ranks, which enter the block together.
+
+        A library cannot be stopped halfway, so only the loss of a rank ends the block early.
+        """
+
+
 class Transport(Protocol):
     """Carries flat arrays among `members`. Roots and peers are positions in that tuple."""
 
@@ -25,6 +34,9 @@ class Transport(Protocol):
 
     def connect(self, groups: Sequence[Members]) -> None:
         """Prepare collectives within these groups. Every rank of the run calls this together."""
+
+    def lending(self) -> Lender | None:
+        """Return what lends the run's ranks to a library that calls NCCL itself, if it can."""
 
     def broadcast(self, members: Members, x: Array, root: int) -> None: ...
 
@@ -57,6 +69,9 @@ class Communicator:
         self.progress = progress or Progress()
         self.queues = transport is None or transport.queues
         self._transport, self._members = transport, members
+
+    def lending(self) -> Lender | None:
+        return self._transport.lending() if self._transport else None
 
     def on_grid(self, grid: GridShape) -> Communicator:
         """The same ranks as another grid. Every rank calls this together."""

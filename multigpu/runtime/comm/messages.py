@@ -45,6 +45,14 @@ class MessageTransport:
     def connect(self, groups: Sequence[Members]) -> None:
         """Any rank can already reach any other."""
 
+    @property
+    def has_lost_a_peer(self) -> bool:
+        """Whether a peer has died, or has left the run with an error."""
+        return self._box.error is not None
+
+    def lending(self) -> None:
+        """No library can use these connections."""
+
     def broadcast(self, members: Members, x: Array, root: int) -> None:
         if members[root] == self._rank:
             self._await_receipts(self._send(x, self._others(members)))

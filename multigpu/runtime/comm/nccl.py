@@ -13,7 +13,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, Backend
 from multigpu.backend.select import to_host
 from multigpu.errors import WorkerLostError, is_agreed
-from multigpu.runtime.comm.communicator import Members
+from multigpu.runtime.comm.communicator import Lender, Members
 from multigpu.runtime.comm.mailbox import POLL_SECONDS
 from multigpu.runtime.comm.messages import MessageTransport
 from multigpu.runtime.data import payload
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from multigpu.backend.cuda.nccl import Connection
 
 _KEPT = 6
-_kept: dict[tuple[str, ...], Connection] = {}
-"""The latest connections, by their workers' addresses. Each takes seconds to make."""
+_kept: dict[tuple[bool, tuple[str, ...]], Connection] = {}
+"""The latest connections, by their kind and their workers. Each takes seconds to make."""
 _EXPLANATION_SECONDS = 0.2
 
 
 def disconnect() -> None:
-    _abort([_kept.pop(addresses) for addresses in list(_kept)])
+    _abort([_kept.pop(key) for key in list(_kept)])
 
 
 def _abort(connections: Iterable[Connection]) -> None:
@@ -59,6 +59,8 @@ class NcclTransport:
         self._world = tuple(range(len(addresses)))
         self._connections: dict[Members, Connection] = {}
         self._failures: list[Exception] = []
+        self._lent: list[Connection] = []
+        """The connection that a library is inside, if any."""
 
     @contextmanager
     def joined(self, tell_peers: Callable[[BaseException], None]) -> Iterator[None]:
@@ -76,7 +78,7 @@ class NcclTransport:
                 raise
             cause = self._cause(error)
             tell_peers(cause)  # They should hear this before they see the connections break.
-            _abort(list(self._connections.values()))
+            _abort([*self._connections.values(), *self._lent])
             raise cause from None
         finally:
             over.set()
@@ -102,8 +104,13 @@ class NcclTransport:
                 for connection in list(self._connections.values()):
                     connection.is_busy()
         except Exception as error:
+            while self._lent and not (over.wait(POLL_SECONDS) or self._has_lost_a_rank()):
+                pass  # Cancelling waits for the library, which an abort could crash.
             self._failures.append(error)
-            _abort(list(self._connections.values()))
+            _abort([*self._connections.values(), *self._lent])
+
+    def _has_lost_a_rank(self) -> bool:
+        return self._messages.has_lost_a_peer or self._progress.has_stalled()
 
     def _raise_if_aborted(self) -> None:
         """Kernels that were cut short have left meaningless data."""
@@ -111,9 +118,17 @@ class NcclTransport:
             raise self._failures[0]
 
     def connect(self, groups: Sequence[Members]) -> None:
+        for members, connection in zip(groups, self._made(groups, blocking=False), strict=True):
+            self._connections[members] = connection
+            self._raise_if_aborted()  # The watcher may have left before this one was added.
+            connection.settle()
+        _abort([_kept.pop(key) for key in list(_kept)[:-_KEPT]])
+
+    def _made(self, groups: Sequence[Members], *, blocking: bool) -> Iterator[Connection]:
+        """Yield a connection for each group in turn: the kept one, if all its members have that."""
         from multigpu.backend.cuda import nccl
 
-        keys = [tuple(self._addresses[rank] for rank in members) for members in groups]
+        keys = [(blocking, tuple(self._addresses[rank] for rank in members)) for members in groups]
         found = [_kept.pop(key, None) for key in keys]
         _kept.update({key: each for key, each in zip(keys, found, strict=True) if each})
         own = [None if not each or each.aborted else each.name for each in found]
@@ -124,11 +139,22 @@ class NcclTransport:
                 place = members.index(self._rank)
                 offer = None if place else nccl.unique_id()
                 name = self._messages.allgather_objects(members, offer)[0]
-                _kept[key] = nccl.Connection(name, place, len(members))
-            self._connections[members] = _kept[key]
-            self._raise_if_aborted()  # The watcher may have left before this one was added.
-            _kept[key].settle()
-        _abort([_kept.pop(key) for key in list(_kept)[:-_KEPT]])
+                _kept[key] = nccl.Connection(name, place, len(members), blocking=blocking)
+            yield _kept[key]
+
+    def lending(self) -> Lender:
+        return self._lending
+
+    @contextmanager
+    def _lending(self) -> Iterator[Connection]:
+        self._backend.synchronize()  # Two connections' kernels must not wait for each other.
+        self._lent += self._made([self._world], blocking=True)
+        self._raise_if_aborted()
+        # Between these two meetings, no rank leaves unless it has failed.
+        self.allreduce(self._world, np.zeros(1), largest=False)
+        yield self._lent[0]
+        self.allreduce(self._world, np.zeros(1), largest=False)
+        self._lent.clear()
 
     @contextmanager
     def _queued(self, members: Members, received: int) -> Iterator[Connection]:

@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from multigpu.runtime.data.gpu_array import unwrapped
 
 _PYTHON_SCALARS = (bool, int, float, complex)
 _FOR_SPARSE = (
-    "keep it sparse with mg.sparse.solve, mg.sparse.TriangularSolver, mg.sparse.expm_multiply or "
-    "the operator @"
+    "keep it sparse with mg.sparse.solve, mg.sparse.TriangularSolver, mg.sparse.expm_multiply, "
+    "mg.sparse.eigsh, mg.sparse.svds or the operator @"
 )
 
 
@@ -114,6 +115,12 @@ def common_dtype(*operands: Any) -> DType:
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def tolerance(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a number that is not negative, not {value!r}")
+    return float(value)
 
 
 def positive_integer(name: str, value: Any) -> int:

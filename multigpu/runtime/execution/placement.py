@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+import dask
+
 from multigpu.backend.protocol import BackendName
 from multigpu.runtime.comm.communicator import GridShape
 from multigpu.runtime.execution.cost_model import Device, fastest_grids, is_one_domain
@@ -59,6 +61,8 @@ class Placement(NamedTuple):
     """Whether the caller chose the block or the grid, so that even small matrices are spread."""
     whole: bool = False
     """Whether results are plain arrays, each in one piece."""
+    cusolvermp: bool = False
+    """Whether the caller allows cuSOLVERMp, where it is installed."""
 
     def column_owner(self, j: int) -> int:
         """The rank that holds block column j whole. It is in the grid column that factors it."""
@@ -95,10 +99,11 @@ def place(
     if everywhere:  # Blocks that are cut to a short side would be countless along a long one.
         size = demand.shape[1] if grid[0] == 1 < grid[1] else max(demand.shape)
         width = min(width, max(1, -(-size // (2 * max(grid)))))
-    asked = bool(block or resources.grid)
     return Placement(
-        tuple(workers), grid, block or width, resources.backend, resources.capacity, asked
-    )
+        tuple(workers), grid, block or width, resources.backend, resources.capacity,
+        asked=bool(block or resources.grid),
+        cusolvermp=len(workers) > 1 and bool(dask.config.get("multigpu.cusolvermp", True)),
+    )  # fmt: skip
 
 
 def place_matrix(resources: Resources, shape: tuple[int, int], nbytes: int) -> Placement:

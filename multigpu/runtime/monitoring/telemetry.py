@@ -15,6 +15,7 @@ HISTORY = 10_000
 """Tasks that a worker remembers. Its totals count every task."""
 JOBS = 8
 """Operations whose progress a worker reports."""
+_CURVE_POINTS = 100
 
 
 class Work(NamedTuple):
@@ -53,6 +54,12 @@ class Curve(NamedTuple):
     iterations: list[int]
     residuals: list[float]
     target: float
+
+    @classmethod
+    def of(cls, residuals: Sequence[float], target: float) -> Curve:
+        last = len(residuals) - 1
+        at = [*range(0, last, last // _CURVE_POINTS + 1), last]
+        return cls(at, [residuals[i] for i in at], target)
 
 
 class Drawing(NamedTuple):

@@ -12,7 +12,7 @@ from multigpu.sparse.krylov.space import Space
 
 _STEPS_AHEAD = {"cpu": 1, "cuda": 8}
 """How many iterations the host queues before it waits for the device's residuals."""
-_POINTS, _CURVE_SECONDS = 100, 0.2
+_CURVE_SECONDS = 0.2
 
 
 class History:
@@ -37,9 +37,8 @@ class History:
         self._space.report(self._curve() if due else None)
 
     def _curve(self) -> Curve:
-        self._drawn, last = time.monotonic(), self.iterations
-        at = [*range(0, last, last // _POINTS + 1), last]
-        return Curve(at, [self.residuals[i] for i in at], self._rtol)
+        self._drawn = time.monotonic()
+        return Curve.of(self.residuals, self._rtol)
 
     def goes_on(self, squared_norm: Ratio) -> bool:
         """End an iteration, and return whether to queue another.

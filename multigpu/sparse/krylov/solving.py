@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from multigpu.backend.exponents import shift_in_place, shifted
 from multigpu.backend.protocol import Array, DType
 from multigpu.errors import ConvergenceError
-from multigpu.runtime.data.operands import check_choice, common_dtype, positive_integer
+from multigpu.runtime.data.operands import check_choice, common_dtype, positive_integer, tolerance
 from multigpu.runtime.execution.plan import Plan
 from multigpu.sparse.krylov import looping
 from multigpu.sparse.krylov.bicgstab import Bicgstab
@@ -27,7 +26,7 @@ from multigpu.sparse.matrix.block import Block, check_finite
 from multigpu.sparse.matrix.placing import executor_for, one_block_each, placed
 from multigpu.sparse.matrix.shapes import sides
 from multigpu.sparse.preconditioners.incomplete import Factors
-from multigpu.sparse.preconditioners.preconditioner import Preconditioner
+from multigpu.sparse.preconditioners.preconditioner import Preconditioner, source_of
 
 _METHODS: dict[str, Any] = {"cg": Cg, "gmres": Gmres, "bicgstab": Bicgstab}
 _FUTILE_RUNS, _PROGRESS = 5, 1 - 1e-6
@@ -111,13 +110,10 @@ def solve(
     if any(v.shape[1:] not in ((), (1,)) for v in vectors):
         shapes = " and ".join(str(v.shape) for v in vectors)
         raise ValueError(f"solve takes one vector at a time, of shape ({n},), not {shapes}")
-    if not isinstance(rtol, Real) or not 0 <= float(rtol) < math.inf:
-        raise ValueError(f"rtol must be a number that is not negative, not {rtol!r}")
+    rtol = tolerance("rtol", rtol)
     limit = max(10 * n, 100) if maxiter is None else positive_integer("maxiter", maxiter)
-    options = _Options(
-        method, float(rtol), limit, min(positive_integer("restart", restart), n, limit)
-    )
-    operands = [matrix, *vectors, *_source_of(preconditioner, matrix.shape)]
+    options = _Options(method, rtol, limit, min(positive_integer("restart", restart), n, limit))
+    operands = [matrix, *vectors, *source_of(preconditioner, matrix.shape)]
     executor, dtype = executor_for(*operands), common_dtype(*operands)
 
     def build(plan: Plan) -> tuple[Array, _Note]:
@@ -136,19 +132,6 @@ def solve(
     if not residuals[-1] <= rtol:
         raise ConvergenceError(_why(solution, options, dtype, out_of_range), solution)
     return solution
-
-
-def _source_of(preconditioner: object, shape: tuple[int, ...]) -> list[Any]:
-    if preconditioner is None:
-        return []
-    if not isinstance(preconditioner, Preconditioner):
-        raise TypeError(
-            "preconditioner must come from mg.sparse.ic0, ilu0 or jacobi, "
-            f"not be a {type(preconditioner).__name__}"
-        )
-    if preconditioner.shape != shape:
-        raise ValueError(f"the preconditioner's shape is {preconditioner.shape}, and A's {shape}")
-    return [preconditioner._matrix]
 
 
 def _why(solution: Solution, options: _Options, dtype: DType, out_of_range: bool) -> str:

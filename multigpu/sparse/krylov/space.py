@@ -11,9 +11,9 @@ from multigpu.backend.exponents import shift_in_place, shifted
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Csr, Product, Ratio
-from multigpu.runtime.comm.communicator import Communicator
+from multigpu.runtime.comm.ghosts import Ghosts
 from multigpu.runtime.monitoring.telemetry import Curve, flops_in
-from multigpu.sparse.matrix.block import Block, Halo
+from multigpu.sparse.matrix.block import Block
 from multigpu.sparse.preconditioners.incomplete import Factors
 
 ONE = Ratio()
@@ -25,20 +25,15 @@ class Space:
     def __init__(
         self,
         backend: Backend,
-        communicator: Communicator,
         block: Block,
-        halo: Halo,
-        ghosts: Sequence[int],
+        ghosts: Ghosts,
         dtype: DType,
     ) -> None:
-        self.backend, self.communicator, self.dtype = backend, communicator, dtype
+        self.backend, self.communicator, self.dtype = backend, ghosts.communicator, dtype
         self.vectors = backend.sparse.vectors(dtype)
         self.factors: Factors | None = None
         self.flops, self._reported = 0.0, 0.0
-        self._block, self._halo, self._ghosts, self._height = block, halo, ghosts, len(block.rows)
-        counts = [self._height if peer == communicator.rank else n for peer, n in enumerate(ghosts)]
-        ends = np.cumsum(counts).tolist()
-        self._places = {p: slice(ends[p] - n, ends[p]) for p, n in enumerate(ghosts) if n}
+        self._block, self._ghosts, self._height = block, ghosts, len(block.rows)
         self._with_ghosts: dict[int, tuple[Array, Array]] = {}
         self._shift = 0
         self.use(block.matrix)
@@ -79,10 +74,7 @@ class Space:
     def multiply(self, x: Array, *, out: Array, dots: Sequence[Array] = ()) -> list[Ratio]:
         """Set out = A x, for an `x` from `vector`, and return d^H out for each d in `dots`."""
         whole = self._with_ghosts[id(x)][1]
-        sends = {peer: x.take(rows, axis=0) for peer, rows in self._halo.sends.items()}
-        self.communicator.exchange(
-            sends, {peer: whole[place] for peer, place in self._places.items()}
-        )
+        self._ghosts.fill(x, whole)
         self.flops += 2 * (self._nnz * out.size // max(self._height, 1) + len(dots) * out.size)
         return self._allreduced(self.vectors.multiply(self._product, whole, out, dots))
 
@@ -107,9 +99,7 @@ class Space:
         """
         self.vectors.resume()
         if (wide := np.result_type(self.dtype, np.float64)) != self.dtype:
-            space = Space(
-                self.backend, self.communicator, self._block, self._halo, self._ghosts, wide
-            )
+            space = Space(self.backend, self._block, self._ghosts, wide)
             if self._shift:
                 space.use(self.matrix)
             precise, r = space.vector(), space.vector()

@@ -35,6 +35,11 @@ class Factors(DevicePayload):
     def arrays(self) -> Iterable[Array]:
         return [x for t in self.triangles for x in t.arrays()] or [self.diagonal]
 
+    def are_definite(self) -> bool:
+        """Whether all pivots are positive, as those of a positive definite matrix are."""
+        pivots = csr.diagonal(self.triangles[1].matrix) if self.triangles else self.diagonal
+        return first_true(pivots.real <= 0) is None
+
     def solve(self, backend: Backend, r: Array, out: Array) -> None:
         r = shifted(backend.xp, r, self.exponent)
         if not self.triangles:

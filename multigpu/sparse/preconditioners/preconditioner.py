@@ -70,6 +70,20 @@ class Preconditioner(Prepared):
         return executor.run("precondition", build)
 
 
+def source_of(preconditioner: object, shape: tuple[int, ...]) -> list[Any]:
+    """Check a solver's optional preconditioner, and list the matrix that it was made from."""
+    if preconditioner is None:
+        return []
+    if not isinstance(preconditioner, Preconditioner):
+        raise TypeError(
+            "preconditioner must come from mg.sparse.ic0, ilu0 or jacobi, "
+            f"not be a {type(preconditioner).__name__}"
+        )
+    if preconditioner.shape != shape:
+        raise ValueError(f"the preconditioner's shape is {preconditioner.shape}, and A's {shape}")
+    return [preconditioner._matrix]
+
+
 @named("shift")
 def _shift(backend: Backend, factors: Factors) -> float:
     return factors.shift

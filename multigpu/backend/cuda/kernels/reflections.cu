@@ -21,14 +21,12 @@ __device__ T across_lanes(T x, Combine combine) {
 }
 
 #if IS_COMPLEX
-__device__ inline Real real_part(Scalar z) { return z.re; }
 __device__ inline Scalar over(Scalar z, Real x) { return {z.re / x, z.im / x}; }
 // The divisor is of moderate size, so its square is in range.
 __device__ inline Scalar over(Scalar z, Scalar w) {
   return over(z * conjugated(w), squared_modulus(w));
 }
 #else
-__device__ inline Real real_part(Real x) { return x; }
 __device__ inline Real over(Real x, Real y) { return x / y; }
 #endif
 

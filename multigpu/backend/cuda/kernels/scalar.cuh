@@ -78,6 +78,15 @@ __device__ R modulus(Complex<R> z) {
 }
 
 template <class R>
+__device__ R real_part(R x) {
+  return x;
+}
+template <class R>
+__device__ R real_part(Complex<R> z) {
+  return z.re;
+}
+
+template <class R>
 __device__ R conjugated(R x) {
   return x;
 }

@@ -58,15 +58,6 @@ __device__ inline bool is_well_conditioned(Real norm, Real norm_of_inverse) {
   return norm * norm_of_inverse * EPSILON < 0.5;
 }
 
-template <class R>
-__device__ R real_part(R x) {
-  return x;
-}
-template <class R>
-__device__ R real_part(Complex<R> z) {
-  return z.re;
-}
-
 // A Hermitian matrix's diagonal counts as real, but NaN in its imaginary part must still show.
 __device__ inline Scalar as_diagonal(Scalar x) {
   return Scalar(real_part(x) + real_part(x * (x - x)));

@@ -1,0 +1,133 @@
+"""The largest singular values of a matrix, and their vectors."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from multigpu.backend.counting import Counting
+from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.dense.checks import check_count
+from multigpu.dense.context import Context, Result
+from multigpu.dense.matrix.grid import Grid
+from multigpu.dense.matrix.redistribution import Term, Tiled
+from multigpu.dense.run import Output
+from multigpu.dense.subspace.operators import Operator
+from multigpu.dense.subspace.problems import Triplets, for_triplets, triplets_of
+from multigpu.dense.subspace.tiles import TileOperator, cost_in_place
+from multigpu.dense.subspace.wanted import Wanted
+from multigpu.runtime.comm.communicator import Communicator
+from multigpu.runtime.data.operands import as_operand, common_dtype, positive_integer, tolerance
+from multigpu.runtime.execution.plan import Plan
+from multigpu.sparse.krylov import looping
+from multigpu.sparse.matrix import moving
+from multigpu.sparse.matrix.array import is_sparse, operand
+from multigpu.sparse.matrix.partition import Edges
+from multigpu.sparse.matrix.placing import executor_for, one_block_each, placed
+from multigpu.sparse.spectral.converging import Task, Verdict, in_range, reporting
+from multigpu.sparse.spectral.csr_operator import TUNING, CsrOperator
+
+
+class _Options(NamedTuple):
+    k: int
+    rtol: float
+    maxiter: int
+
+
+def svds(
+    A: Any, k: int = 6, *, rtol: float = 1e-8, maxiter: int | None = None
+) -> tuple[Array, Array, Array]:
+    """(u, s, vh) for the k largest singular values, in descending order.
+
+    The residuals of ``A @ v == u * s`` and of ``A^H @ u == v * s`` are at most `rtol` times the
+    2-norm of A, as computed afresh.
+
+    Parameters
+    ----------
+    A : sparse or dense (m, n)
+    maxiter
+        The most blocks of directions to add. By default 10 min(m, n), and at least 100.
+
+    Raises
+    ------
+    ConvergenceError
+        If a residual is still too large. Its `result` is (u, s, vh) so far.
+
+    Examples
+    --------
+    >>> import multigpu as mg, scipy.sparse
+    >>> u, s, vh = mg.sparse.svds(scipy.sparse.csr_array([[0, 2, 0], [3, 0, 0]]), k=1)
+    >>> s.round(8), u.shape, vh.shape
+    (array([3.]), (2, 1), (1, 3))
+    """
+    A = A if is_sparse(A) else as_operand(A, "A")
+    if len(A.shape) != 2:
+        raise ValueError(f"A must be one matrix, not of shape {A.shape}")
+    limit = max(10 * min(A.shape), 100) if maxiter is None else positive_integer("maxiter", maxiter)
+    options = _Options(check_count(k, A.shape), tolerance("rtol", rtol), limit)
+    (s, u, vh), verdict = (_of_sparse if is_sparse(A) else _of_dense)(A, options)
+    verdict.check("svds", (u, s, vh), options.rtol, u.dtype, "raise maxiter")
+    return u, s, vh
+
+
+def _solve(
+    communicator: Communicator, a: Operator, options: _Options, task: Task
+) -> tuple[Triplets, Verdict]:
+    iteration = for_triplets(communicator, a, options.k, options.rtol)
+    verdict = Verdict.after(iteration, options.maxiter, task)
+    found = triplets_of(iteration, a)
+    in_range(a.backend, found.s, "a singular value")
+    return found, verdict
+
+
+def _of_dense(a: Array, options: _Options) -> tuple[list[Array], Verdict]:
+    context, (m, n), k = Context.of(a, block=None), a.shape, options.k
+    cost = cost_in_place(context, a.shape, Wanted(k, False, True))
+    results = [Result((k,), np.finfo(context.dtype).dtype), Result((m, k)), Result((k, n))]
+    returned = context.run("svds", partial(_on_tiles, options), a, cost=cost, results=results)
+    return returned.arrays, returned.note
+
+
+def _on_tiles(options: _Options, grid: Grid, matrix: Tiled) -> Output:
+    (a := TileOperator(grid, matrix)).check("A")
+    (u, s, v), verdict = _solve(grid.world, a, options, partial(grid.task, "svds", "iterate"))
+    return Output([s, a.left.as_matrix(u), Term(a.right.as_matrix(v), trans="C")], verdict)
+
+
+def _of_sparse(given: Any, options: _Options) -> tuple[list[Array], Verdict]:
+    matrix, (m, n), k = operand(given, "A"), given.shape, options.k
+    executor, dtype = executor_for(matrix), common_dtype(matrix)
+
+    def build(plan: Plan) -> tuple[list[Array], Verdict]:
+        a = one_block_each(plan, placed(plan, executor, matrix))
+        wanted = Wanted(k, False, True)
+        held = wanted.vectors(wanted.block(TUNING), min(m, n))
+        a.reserve(plan, held * dtype.itemsize * (m + n) // m)
+        results = [
+            (((k,),), np.finfo(dtype).dtype),
+            (moving.chunks_of((m, k), a.edges), dtype),
+            (moving.chunks_of((n, k), a.shares)[::-1], dtype),
+        ]
+        function, each = (
+            partial(_on_rows, options, (a.edges, a.shares), dtype),
+            looping.parts_of(plan, a),
+        )
+        return looping.run_ranks(plan, executor, a.homes(plan), function, each, results)
+
+    return executor.run("svds", build)
+
+
+def _on_rows(
+    options: _Options,
+    sides: tuple[Edges, Edges],
+    dtype: DType,
+    backend: Backend,
+    communicator: Communicator,
+    *part: Any,
+) -> looping.Outcome:
+    counter = Counting(backend)
+    a = CsrOperator(counter, communicator, part, sides, dtype, "A")
+    (u, s, v), verdict = _solve(communicator, a, options, reporting(counter, communicator))
+    return looping.Outcome([backend.asarray(s), u, v.conj().T], verdict, counter.flops)

@@ -1,0 +1,86 @@
+"""The whole eigendecomposition by cuSOLVERMp, and by a stand-in for it on thread ranks."""
+
+import logging
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import dask
+import numpy as np
+import pytest
+
+import multigpu as mg
+from multigpu.backend.select import CPU, cuda_backend
+from multigpu.dense.matrix.distribution import Axis
+from multigpu.runtime.comm.messages import MessageTransport
+from tests.conftest import on_threads, two_by_two
+from tests.dense.test_eigh import check
+from tests.support import hermitian, lower_only
+
+
+def stand_in(monkeypatch, ranks, spoil):
+    """The ranks put the matrix together as ScaLAPACK's layout says, and each solves all of it."""
+    parts, met = {}, threading.Barrier(ranks, timeout=30)
+
+    def eigh(rank, shape, n, block, a, v):
+        places = divmod(rank, shape[0])[::-1]
+        own = np.ix_(
+            *(Axis.cyclic(n, block, m).indices(i) for m, i in zip(shape, places, strict=True))
+        )
+        parts[rank] = own, a
+        met.wait()
+        whole = np.zeros((n, n), a.dtype)
+        for where, entries in parts.values():
+            whole[where] = entries
+        values, vectors = np.linalg.eigh(whole)
+        info = spoil(values, vectors)
+        v[...] = vectors[own]
+        return values, info or 0
+
+    monkeypatch.setattr(MessageTransport, "lending", lambda self: lambda: nullcontext(self._rank))
+    monkeypatch.setattr(CPU, "cusolvermp", lambda: SimpleNamespace(eigh=eigh))
+
+
+def which_ran(caplog, a):
+    caplog.set_level(logging.INFO, "multigpu")
+    with mg.trace() as trace:
+        check(a, *mg.eigh(mg.asarray(lower_only(a), chunks=len(a) // 3 + 1)))
+    method = [x for x in caplog.messages if "eigenvalues" in x][-1].split(" by ")[1]
+    assert ("cusolvermp" in set(trace.to_frame().task)) == (method == "cuSOLVERMp")
+    return method
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (3, 2)])
+def test_the_library_gets_scalapack_s_layout(monkeypatch, caplog, shape):
+    stand_in(monkeypatch, shape[0] * shape[1], lambda values, vectors: None)
+    with on_threads(shape):
+        assert which_ran(caplog, hermitian((23, 23), complex) * 1e200) == "cuSOLVERMp"
+        with dask.config.set({"multigpu.cusolvermp": False}):
+            assert which_ran(caplog, hermitian((6, 6), float)) == "bisection"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda values, vectors: 3,
+        lambda values, vectors: values.__setitem__(-1, values[-1] * (1 + 1e-10)),
+        lambda values, vectors: vectors.__setitem__((4, 7), vectors[4, 7] + 1e-10),
+        lambda values, vectors: vectors.__setitem__((0, 0), np.nan),
+    ],
+)
+def test_a_wrong_answer_of_the_library_is_refused(monkeypatch, spoil):
+    stand_in(monkeypatch, 2, spoil)
+    with on_threads((2, 1)), pytest.raises(mg.ConvergenceError, match="cuSOLVERMp"):
+        mg.eigh(mg.asarray(hermitian((20, 20), float)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["nccl_cuda4"])
+def test_on_four_workers(name, caplog):
+    if not cuda_backend().cusolvermp():
+        pytest.skip("cuSOLVERMp is not installed")
+    with two_by_two(name) as cluster:
+        for n, dtype in ((70, "float64"), (37, "float32"), (64, "complex64"), (2, "complex128")):
+            assert which_ran(caplog, hermitian((n, n), dtype)) == "cuSOLVERMp"
+        with cluster.using(4, grid=(1, 4)):
+            assert which_ran(caplog, np.ones((41, 41), complex)) == "cuSOLVERMp"
