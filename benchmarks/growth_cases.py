@@ -151,7 +151,9 @@ def _load(ending: str, make: Callable[[Operands], Any]) -> Case:
 
 _OF_A_MATRIX = (
     "cholesky",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "expm",
     "inv",
@@ -241,6 +243,8 @@ _SPARSE: dict[str, Case] = {
     "TriangularSolver.levels": _member(mg.sparse.TriangularSolver, "placed", "levels"),
     "prune": _of(mg.sparse.prune, "placed", fraction=0.5),
     "sddmm": lambda d: partial(mg.sparse.sddmm, d.placed(), d.tall(4), d.tall(4).T),
+    "eigsh": _of(mg.sparse.eigsh, "sparse", k=2, which="largest"),
+    "svds": _of(mg.sparse.svds, "sparse", k=2),
     "expm_multiply": _of(mg.sparse.expm_multiply, "band", "vector"),
     **{
         f"solve, {method}": _of(mg.sparse.solve, "band", "vector", method=method)

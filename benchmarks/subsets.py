@@ -85,7 +85,8 @@ def _compressed(a: Any, k: int, extra: int, passes: int) -> tuple[Any, Any, Any]
 
     chunks = (len(a) // 4,) * 4, a.shape[1:]
     lazy = da.map_blocks(strip, chunks=chunks, meta=cupy.empty((0, 0)), name="strips")
-    factors = da.linalg.svd_compressed(lazy, k, "QR", passes, extra, seed=0, coerce_signs=False)
+    state = da.random.RandomState(0, RandomState=cupy.random.RandomState)
+    factors = da.linalg.svd_compressed(lazy, k, "QR", passes, extra, state, coerce_signs=False)
     return dask.compute(*factors, scheduler="synchronous")
 
 

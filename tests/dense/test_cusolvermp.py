@@ -1,11 +1,15 @@
 """The whole eigendecomposition by cuSOLVERMp, and by a stand-in for it on thread ranks."""
 
 import logging
+import os
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 
@@ -15,7 +19,7 @@ from multigpu.dense.matrix.distribution import Axis
 from multigpu.runtime.comm.messages import MessageTransport
 from tests.conftest import on_threads, two_by_two
 from tests.dense.test_eigh import check
-from tests.support import hermitian, lower_only
+from tests.support import eventually, hermitian, lower_only
 
 
 def stand_in(monkeypatch, ranks, spoil):
@@ -84,3 +88,42 @@ def test_on_four_workers(name, caplog):
             assert which_ran(caplog, hermitian((n, n), dtype)) == "cuSOLVERMp"
         with cluster.using(4, grid=(1, 4)):
             assert which_ran(caplog, np.ones((41, 41), complex)) == "cuSOLVERMp"
+
+
+def _arm(flag, dies):
+    from multigpu.backend.cuda import cusolvermp
+
+    eigh = cusolvermp.eigh
+
+    def announced(*arguments):
+        cusolvermp.eigh = eigh
+        flag.touch()
+        if dies:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return eigh(*arguments)
+
+    cusolvermp.eigh = announced
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["nccl_cuda4"])
+def test_cancel_waits_for_the_library_and_a_lost_worker_does_not(name, tmp_path):
+    if not cuda_backend().cusolvermp():
+        pytest.skip("cuSOLVERMp is not installed")
+    a = hermitian((200, 200), float)
+    with two_by_two(name) as cluster, ThreadPoolExecutor(1) as pool:
+        pids, victim = cluster.client.run(os.getpid), [cluster.devices[1]["address"]]
+        cluster.client.run(_arm, tmp_path / "entered", False, workers=victim)
+        pool.submit(
+            lambda: eventually((tmp_path / "entered").exists) and cluster._workers.activity.cancel()
+        )
+        with pytest.raises(mg.CancelledError):
+            mg.eigh(mg.asarray(a))
+        check(a[:9, :9], *mg.eigh(mg.asarray(a[:9, :9])))
+        assert cluster.client.run(os.getpid) == pids
+
+    cluster.client.run(_arm, tmp_path / "dying", True, workers=victim)
+    with dask.config.set({"multigpu.nccl": True}):
+        check(a, *mg.eigh(da.from_array(a, 50), block=50))
+    assert (tmp_path / "dying").exists()
+    assert eventually(lambda: len(cluster.client.run(os.getpid)) == 4, 60)

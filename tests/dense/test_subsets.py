@@ -184,7 +184,7 @@ def test_a_bad_second_matrix_is_located_in_its_stack(place):
 @pytest.mark.parametrize("function", [mg.eigh, mg.eigvalsh])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_pairs_that_a_nearly_singular_b_has_spoiled_are_refused(here, function, stacked):
-    a, b = hermitian((40, 40), float), np.diag(np.r_[np.ones(20), 1e-14, np.ones(19)])
+    a, b = hermitian((90, 90), float), np.diag(np.r_[np.ones(45), 1e-14, np.ones(44)])
     b = b[None] if stacked else b
     with pytest.raises(mg.ConvergenceError, match="b is too close to singular"):
         function(here.put(a), here.put(b))

@@ -10,7 +10,7 @@ from multigpu.backend.select import CPU, to_host
 from multigpu.dense.factorizations.householder import thin_qr
 from multigpu.runtime.comm.communicator import Communicator
 
-_ON_HOST_UP_TO = 160
+_ON_HOST_UP_TO = 64
 """Small problems up to this order are solved sooner by LAPACK than by a GPU."""
 _SEED = 0x5EED_5BAC
 """No test matrix is likely to be made of the same random numbers."""

@@ -94,7 +94,7 @@ class Davidson:
         self.residuals.append(float(errors[needed | awaited].max()))
         curve = None if communicator.rank else Curve.of(self.residuals, self._rtol)
         communicator.progress.report(curve=curve)
-        self._decide(_Pending(residuals.vectors, (errors > self._rtol) | ~awaited.any(), awaited))
+        self._decide(_Pending(residuals.vectors, self._worst(errors), awaited))
 
     def solution(self) -> Solution:
         """Return the wanted pairs as they stand, with their largest relative residual."""
@@ -135,6 +135,13 @@ class Davidson:
         rivals = candidates & (abs(values) + 4 * residuals.radii > abs(values[needed]).min())
         return needed, (needed | rivals) & (errors > self._rtol)
 
+    def _worst(self, errors: Array) -> Array:
+        """Choose the vectors that have not converged, and as many more as a product takes free."""
+        grain, count = self._a.tuning.grain, max(1, np.count_nonzero(errors > self._rtol))
+        chosen = np.zeros(len(errors), bool)
+        chosen[np.argsort(-errors, kind="stable")[: count + -count % grain]] = True
+        return chosen
+
     def _decide(self, pending: _Pending) -> None:
         """Stop, or expand the basis, or begin again from its best vectors.
 
@@ -146,15 +153,14 @@ class Davidson:
         at_noise = min(history) < _NEAR_ROUNDING * eps and _stalls(history, max(2, steps // 4), 2)
         stalls = at_noise or _stalls(history, max(10, steps // 3), 1.2)
         whole = self.projection.size == self._a.rows.size
+        stuck = done or whole or at_noise
         if done and self.has_converged():
             self.goes_on = False
-        elif (
-            done or whole or at_noise or (stalls and self.inverts)
-        ) and self._rebuilds < _REBUILDS:
+        elif (stuck or (stalls and self.inverts)) and self._rebuilds < _REBUILDS:
             self._rebuilds, self._since = self._rebuilds + 1, steps
         elif stalls and not whole and min(history) > _ROUNDING * eps and self._can_widen():
             self._block, self._since = 2 * self._block, steps
-        elif done or whole or at_noise:
+        elif stuck:
             self.goes_on = False
         else:
             self._pending = pending
