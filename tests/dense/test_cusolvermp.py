@@ -6,6 +6,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import dask
@@ -26,7 +27,8 @@ def stand_in(monkeypatch, ranks, spoil):
     """The ranks put the matrix together as ScaLAPACK's layout says, and each solves all of it."""
     parts, met = {}, threading.Barrier(ranks, timeout=30)
 
-    def eigh(rank, shape, n, block, a, v):
+    def solve(grid, n, block, a, v):
+        rank, shape = grid
         places = divmod(rank, shape[0])[::-1]
         own = np.ix_(
             *(Axis.cyclic(n, block, m).indices(i) for m, i in zip(shape, places, strict=True))
@@ -41,8 +43,11 @@ def stand_in(monkeypatch, ranks, spoil):
         v[...] = vectors[own]
         return values, info or 0
 
-    monkeypatch.setattr(MessageTransport, "lending", lambda self: lambda: nullcontext(self._rank))
-    monkeypatch.setattr(CPU, "cusolvermp", lambda: SimpleNamespace(eigh=eigh))
+    library = SimpleNamespace(
+        grid_for=lambda *grid: grid, eigh=lambda *problem: nullcontext(partial(solve, *problem))
+    )
+    monkeypatch.setattr(MessageTransport, "lending", lambda self: lambda _: nullcontext(self._rank))
+    monkeypatch.setattr(CPU, "cusolvermp", lambda: library)
 
 
 def which_ran(caplog, a):
@@ -84,10 +89,10 @@ def test_on_four_workers(name, caplog):
     if not cuda_backend().cusolvermp():
         pytest.skip("cuSOLVERMp is not installed")
     with two_by_two(name) as cluster:
-        for n, dtype in ((70, "float64"), (37, "float32"), (64, "complex64"), (2, "complex128")):
+        for n, dtype in ((40, "float64"), (17, "float32"), (16, "complex64"), (2, "complex128")):
             assert which_ran(caplog, hermitian((n, n), dtype)) == "cuSOLVERMp"
         with cluster.using(4, grid=(1, 4)):
-            assert which_ran(caplog, np.ones((41, 41), complex)) == "cuSOLVERMp"
+            assert which_ran(caplog, np.ones((21, 21), complex)) == "cuSOLVERMp"
 
 
 def _arm(flag, dies):
@@ -99,7 +104,7 @@ def _arm(flag, dies):
         cusolvermp.eigh = eigh
         flag.touch()
         if dies:
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGKILL)).start()
         return eigh(*arguments)
 
     cusolvermp.eigh = announced
@@ -110,7 +115,7 @@ def _arm(flag, dies):
 def test_cancel_waits_for_the_library_and_a_lost_worker_does_not(name, tmp_path):
     if not cuda_backend().cusolvermp():
         pytest.skip("cuSOLVERMp is not installed")
-    a = hermitian((200, 200), float)
+    a = hermitian((60, 60), float)
     with two_by_two(name) as cluster, ThreadPoolExecutor(1) as pool:
         pids, victim = cluster.client.run(os.getpid), [cluster.devices[1]["address"]]
         cluster.client.run(_arm, tmp_path / "entered", False, workers=victim)
@@ -124,6 +129,6 @@ def test_cancel_waits_for_the_library_and_a_lost_worker_does_not(name, tmp_path)
 
     cluster.client.run(_arm, tmp_path / "dying", True, workers=victim)
     with dask.config.set({"multigpu.nccl": True}):
-        check(a, *mg.eigh(da.from_array(a, 50), block=50))
+        check(a, *mg.eigh(da.from_array(a, 30), block=15))
     assert (tmp_path / "dying").exists()
     assert eventually(lambda: len(cluster.client.run(os.getpid)) == 4, 60)

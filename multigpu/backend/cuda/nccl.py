@@ -52,12 +52,12 @@ class Connection:
     """It is ready once `settle` has returned, which takes all `size` ranks."""
 
     def __init__(self, name: bytes, rank: int, size: int, *, blocking: bool = False) -> None:
-        """A `blocking` one is for a library, and its abort also ends those split from it."""
+        """A `blocking` one is for a library, which would take "in progress" for an error."""
         self.name, self.aborted = name, False
         self._device, self._lock = cupy.cuda.runtime.getDevice(), threading.Lock()
         self._id, self._config = bytearray(name), nccl.Config()
         if blocking:
-            self._config.blocking = self._config.split_share = 1
+            self._config.blocking = 1
         else:
             self._config.blocking, self._config.max_ctas = 0, MOST_CTAS
         with _explained():

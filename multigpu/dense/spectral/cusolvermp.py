@@ -14,6 +14,8 @@ from multigpu.dense.matrix.redistribution import Tiled
 from multigpu.errors import not_converged
 
 _BLOCK, _PROBES = 512, 4
+_LEAST_SECONDS, _SECONDS_PER_COLUMN, _LEAST_RATE = 120, 0.2, 2e10
+"""The library shows no progress, so it counts as stalled only once it is slower than all this."""
 
 
 def _block(grid: Grid, n: int) -> int:
@@ -40,10 +42,18 @@ def diagonalize(grid: Grid, given: Tiled) -> tuple[Array, DistributedMatrix, flo
 
     v, library, lend = contiguous(grid, a.shape, block), backend.cusolvermp(), grid.world.lending()
     assert library and lend
-    with grid.task("eigh", "cusolvermp"), lend() as connection:
-        arrays = lower.array, Corner(v).array
-        values, info = library.eigh(connection, grid.placement.grid, n, block, *arrays)
-        grid.counter.add_flops(v, 14 / 3 * n**3 / grid.size)
+    flops = 14 / 3 * n**3 / grid.size
+    seconds = _LEAST_SECONDS + n * _SECONDS_PER_COLUMN + flops / _LEAST_RATE
+    with lend(_LEAST_SECONDS) as connection:
+        devices = library.grid_for(connection, grid.placement.grid)
+    # A rank that runs out of memory must do so before its peers have entered the library.
+    with (
+        library.eigh(devices, n, block, lower.array, Corner(v).array) as solve,
+        grid.task("eigh", "cusolvermp"),
+        lend(seconds),
+    ):
+        values, info = solve()
+        grid.counter.add_flops(v, flops)
     grid.world.broadcast(values, 0)
     if any(grid.world.allgather_objects(not _is_right(v, values, probes, expected) or info)):
         raise grid.failure(not_converged("cuSOLVERMp's eigensolver"))

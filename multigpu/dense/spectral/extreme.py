@@ -34,8 +34,8 @@ from multigpu.dense.subspace.tiles import TUNING, Shares, TileOperator, cost_in_
 from multigpu.dense.subspace.wanted import Wanted
 from multigpu.errors import NotPositiveDefiniteError, not_converged
 
-_FROM_ORDER = {"cpu": 1024, "cuda": 4096}
-"""One device finds all eigenpairs of a smaller matrix as soon."""
+_FROM_ORDER = {"cpu": 768, "cuda": 4096}
+"""One device finds all eigenpairs of a matrix of this order as soon as a few."""
 _WIDEST_SHARE = 1 / 12
 """A block of more than this share of the order is no quicker than the whole decomposition."""
 _FIRST_COUNT = 24
@@ -56,7 +56,7 @@ def _is_few(count: int, n: int, backend: str) -> bool:
 def cost_if_it_pays(context: Context, n: int, subset: Subset) -> Cost | None:
     backend = context.executor.backend_name
     count = _wanted(subset, n).k if isinstance(subset, ByIndex) else 1
-    if not (_is_few(count, n, backend) and (context.spread or n >= _FROM_ORDER[backend])):
+    if not _is_few(count, n if context.spread else n - _FROM_ORDER[backend], backend):
         return None
     count = count if isinstance(subset, ByIndex) else _FIRST_COUNT
     cost = cost_in_place(context, (n, n), Wanted(count, True, False))

@@ -12,16 +12,16 @@ from multigpu.dense.subspace.tiles import TUNING, TileOperator, cost_in_place
 from multigpu.dense.subspace.wanted import Wanted
 from multigpu.errors import not_converged
 
-_FROM_ORDER = {"cpu": 256, "cuda": 1024}
-"""With a shorter side than this, the whole decomposition is as quick."""
+_FROM_ORDER = {"cpu": 256, "cuda": 2048}
+"""One device finds all triplets of a square matrix of this order as soon as a few."""
 _WIDEST_SHARE = 1 / 12
 _LEAST_PRODUCTS = 300
 
 
 def cost_if_it_pays(context: Context, shape: tuple[int, int], k: int) -> Cost | None:
     backend, wanted, n = context.executor.backend_name, Wanted(k, False, True), min(shape)
-    few = wanted.block(TUNING[backend]) <= _WIDEST_SHARE * n
-    pays = few and (context.spread or n >= _FROM_ORDER[backend])
+    start = 0 if context.spread else _FROM_ORDER[backend] * (n / max(shape)) ** 0.5
+    pays = wanted.block(TUNING[backend]) <= _WIDEST_SHARE * (n - start)
     return cost_in_place(context, shape, wanted) if pays else None
 
 

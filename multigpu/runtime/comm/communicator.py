@@ -19,10 +19,11 @@ GridShape = tuple[int, int]
 
 
 class Lender(Protocol):
-    def __call__(self) -> AbstractContextManager[Any]:
+    def __call__(self, seconds: float) -> AbstractContextManager[Any]:
         """Give a blocking NCCL connection of all ranks, which enter the block together.
 
-        A library cannot be stopped halfway, so only the loss of a rank ends the block early.
+        A library cannot be stopped halfway. So Cancel and the stall timeout wait for the block,
+        for at most `seconds`. After that, or the loss of a rank, workers that are inside exit.
         """
 
 

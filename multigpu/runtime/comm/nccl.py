@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +28,8 @@ _KEPT = 6
 _kept: dict[tuple[bool, tuple[str, ...]], Connection] = {}
 """The latest connections, by their kind and their workers. Each takes seconds to make."""
 _EXPLANATION_SECONDS = 0.2
+_LIBRARY_SECONDS = 3
+"""A library gets so long to return by itself, once its run has failed."""
 
 
 def disconnect() -> None:
@@ -60,7 +64,10 @@ class NcclTransport:
         self._connections: dict[Members, Connection] = {}
         self._failures: list[Exception] = []
         self._lent: list[Connection] = []
-        """The connection that a library is inside, if any."""
+        self._lent_until = 0.0
+        """Until then the ranks stay together for a library, unless one of them is lost."""
+        self._outside_library = threading.Event()
+        self._outside_library.set()
 
     @contextmanager
     def joined(self, tell_peers: Callable[[BaseException], None]) -> Iterator[None]:
@@ -100,17 +107,21 @@ class NcclTransport:
         """The task's own thread may be stuck behind a kernel that waits for a dead peer."""
         try:
             while not over.wait(POLL_SECONDS):
+                if time.monotonic() < self._lent_until and not self._messages.has_lost_a_peer:
+                    self._progress.keep_alive()
+                    continue
                 self._progress.check()
                 for connection in list(self._connections.values()):
                     connection.is_busy()
         except Exception as error:
-            while self._lent and not (over.wait(POLL_SECONDS) or self._has_lost_a_rank()):
-                pass  # Cancelling waits for the library, which an abort could crash.
+            if not self._outside_library.wait(_LIBRARY_SECONDS):
+                # After an abort the library goes on with freed memory, and could spoil any array.
+                logging.getLogger("multigpu").critical(
+                    "a worker stops, since it waits inside cuSOLVERMp: %s", error
+                )
+                os._exit(1)
             self._failures.append(error)
             _abort([*self._connections.values(), *self._lent])
-
-    def _has_lost_a_rank(self) -> bool:
-        return self._messages.has_lost_a_peer or self._progress.has_stalled()
 
     def _raise_if_aborted(self) -> None:
         """Kernels that were cut short have left meaningless data."""
@@ -146,14 +157,19 @@ class NcclTransport:
         return self._lending
 
     @contextmanager
-    def _lending(self) -> Iterator[Connection]:
+    def _lending(self, seconds: float) -> Iterator[Connection]:
         self._backend.synchronize()  # Two connections' kernels must not wait for each other.
-        self._lent += self._made([self._world], blocking=True)
-        self._raise_if_aborted()
+        self._lent[:] = self._made([self._world], blocking=True)
+        self._lent_until = time.monotonic() + seconds
         # Between these two meetings, no rank leaves unless it has failed.
         self.allreduce(self._world, np.zeros(1), largest=False)
-        yield self._lent[0]
+        self._outside_library.clear()
+        try:
+            yield self._lent[0]
+        finally:
+            self._outside_library.set()
         self.allreduce(self._world, np.zeros(1), largest=False)
+        self._lent_until = 0
         self._lent.clear()
 
     @contextmanager

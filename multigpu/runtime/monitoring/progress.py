@@ -34,14 +34,17 @@ class Progress:
         """Note that the run is not stalled."""
         self._advanced = time.monotonic()
 
-    def has_stalled(self) -> bool:
-        return time.monotonic() - self._advanced > self._patience
+    def keep_alive(self) -> None:
+        """Tell the caller too that the run is not stalled, although it has nothing to show."""
+        self.advance()
+        if self.recorder:
+            self.recorder.report(self.label, 0, None)
 
     def check(self) -> None:
         """Raise if the run must stop. Any thread may call this."""
         if error := self._must_stop():
             raise error
-        if self.has_stalled():
+        if time.monotonic() - self._advanced > self._patience:
             raise WorkerLostError(
                 f"the workers of a run have made no progress for {self._patience:g} s; look for "
                 "one that is frozen or busy with another task, or raise stall_timeout"
