@@ -73,6 +73,7 @@ def _cuda(installed: dict[str, str], *, wanted: bool) -> Iterator[Finding]:
     yield from _devices(inventory)
     yield _shared_memory()
     yield _gpu_libraries(installed, inventory.cuda[0])
+    yield _cusolvermp(installed, inventory.cuda[0])
 
 
 def _devices(inventory: Inventory) -> Iterator[Finding]:
@@ -106,12 +107,33 @@ def _shared_memory() -> Finding:
     return Finding("shared memory", "warning", f"{detail}; NCCL between GPUs may need more", fix)
 
 
+def _suited(driver: int) -> int:
+    """Return the version of CUDA whose extras suit the driver."""
+    return min(max(driver, _OLDEST_CUDA), 13)
+
+
+def _builds(installed: dict[str, str]) -> set[int]:
+    """Return the versions of CUDA that the installed libraries were built for."""
+    matches = (re.fullmatch(r"(?:cupy-cuda|rmm-cu)(\d+)x?", name) for name in installed)
+    return {int(match[1]) for match in matches if match}
+
+
+def _cusolvermp(installed: dict[str, str], driver: int) -> Finding:
+    """It is optional, and only the package for CuPy's version of CUDA is ever loaded."""
+    cuda = min(_builds(installed), default=_suited(driver))
+    name, install = "cuSOLVERMp", f'pip install "multigpu[cusolvermp{cuda}]"'
+    if not (detail := _listed(installed, r"nvidia-cusolvermp-cu\d+")):
+        return Finding(
+            name, "ok", f"not installed; it is optional, for eigh across GPUs: {install}"
+        )
+    if f"nvidia-cusolvermp-cu{cuda}" not in installed:
+        return Finding(name, "warning", f"{detail} is not used with CUDA {cuda}", install)
+    return Finding(name, "ok", detail)
+
+
 def _gpu_libraries(installed: dict[str, str], driver: int) -> Finding:
     name, detail = "GPU libraries", _listed(installed, _GPU_LIBRARIES)
-    install = f'pip install "multigpu[cuda{min(max(driver, _OLDEST_CUDA), 13)}]"'
-    builds = {
-        int(m[1]) for n in installed if (m := re.fullmatch(r"(?:cupy-cuda|rmm-cu)(\d+)x?", n))
-    }
+    install, builds = f'pip install "multigpu[cuda{_suited(driver)}]"', _builds(installed)
     if len(builds) > 1 or max(builds, default=0) > driver:
         built = " and ".join(map(str, sorted(builds)))
         fault = f"built for CUDA {built}, and the driver is for {driver}: {detail}"

@@ -56,6 +56,22 @@ def test_each_lack_has_its_remedy(monkeypatch, inventory, packages, expected):
     assert found[name].status == status and fix in found[name].fix
 
 
+@pytest.mark.parametrize(
+    ("packages", "status", "text"),
+    [
+        ([], "ok", "not installed; it is optional"),
+        (["nvidia-cusolvermp-cu12"], "ok", "nvidia-cusolvermp-cu12 1"),
+        (["nvidia-cusolvermp-cu13"], "warning", "not used with CUDA 12"),
+    ],
+)
+def test_it_says_whether_cusolvermp_is_installed(monkeypatch, packages, status, text):
+    monkeypatch.setattr(installation, "take_inventory", lambda: Inventory((13, 0), [HOPPER], {}))
+    installed = dict.fromkeys(["cupy-cuda12x", *packages], "1")
+    (found,) = (f for f in installation._cuda(installed, wanted=True) if f.name == "cuSOLVERMp")
+    assert found.status == status and text in found.detail
+    assert ("[cusolvermp12]" in str(found)) == ("nvidia-cusolvermp-cu12" not in packages)
+
+
 @pytest.mark.gpu
 def test_the_inventory_agrees_with_cupy():
     from cupy.cuda import Device, runtime
