@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -13,7 +14,20 @@ from typing import NoReturn
 from dask.utils import parse_bytes
 
 import multigpu as mg
-from multigpu.cli import demo, doctor, expm, iterative, nullspace, scale, solve, tridiagonal
+from multigpu.cli import (
+    demo,
+    doctor,
+    eigh,
+    expm,
+    iterative,
+    lstsq,
+    nullspace,
+    scale,
+    solve,
+    spectra,
+    svd,
+    tridiagonal,
+)
 from multigpu.files.chunking import CHUNK_BYTES
 
 BAD_INPUT = 2
@@ -28,6 +42,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
     return int(text)
+
+
+def _finite(text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise argparse.ArgumentTypeError(f"expected a finite number, not {text!r}")
 
 
 def _counts(text: str) -> list[int]:
@@ -76,6 +97,11 @@ def _add_files(parser: Parser, output: str, *, streams: bool = False) -> None:
         )
 
 
+def _allow_negative_numbers(parser: Parser) -> None:
+    if sys.version_info < (3, 14):  # These take -1e-3 for a flag, and have no public remedy.
+        parser._negative_number_matcher = re.compile(r"-\.?\d")
+
+
 def _add_block(parser: Parser) -> None:
     parser.add_argument("--block", type=_positive, metavar="WIDTH", help="of the block columns")
 
@@ -104,14 +130,70 @@ def _add_solve(parser: Parser) -> None:
     krylov.add_argument("--maxiter", type=_positive, metavar="N", help="default: 10 for each row")
 
 
+def _add_lstsq(parser: Parser) -> None:
+    _allow_negative_numbers(parser)
+    parser.add_argument("a", type=Path, metavar="A", help="a matrix of any shape and rank")
+    parser.add_argument("b", type=Path, metavar="B", help="the right-hand sides")
+    _add_files(parser, "X")
+    parser.add_argument(
+        "--rcond", type=_finite, help="singular values up to this part of the largest count as zero"
+    )
+    _add_block(parser)
+
+
+def _add_spectrum(parser: Parser, matrix: str, count: str) -> argparse._ArgumentGroup:
+    """Add the flags of `eigh` and `svd`, and return the group of those for the iteration."""
+    parser.add_argument("a", type=Path, metavar="A", help=matrix)
+    parser.add_argument("-k", type=_positive, help=f"{count}; default: all")
+    _add_files(parser, "OUT")
+    parser.add_argument(
+        "--values-only",
+        action="store_true",
+        help="save no vectors; without this, OUT is a .zarr or an .npz",
+    )
+    _add_block(parser)
+    parser.add_argument(
+        "--method",
+        choices=spectra.METHODS,
+        default="auto",
+        help="auto: iterative for a sparse file with -k",
+    )
+    group = parser.add_argument_group("for the iterative method, which keeps A sparse")
+    group.add_argument("--rtol", type=float, help="the residual, relative to A; default: 1e-8")
+    group.add_argument("--maxiter", type=_positive, metavar="N", help="default: 10 for each row")
+    return group
+
+
+def _add_eigh(parser: Parser) -> None:
+    _allow_negative_numbers(parser)
+    iteration = _add_spectrum(parser, "a Hermitian matrix", "how many eigenpairs")
+    iteration.add_argument("--preconditioner", choices=iterative.PRECONDITIONERS)
+    parser.add_argument(
+        "--which",
+        choices=("smallest", "largest", "magnitude"),
+        help="the end of the spectrum, for -k; default: smallest",
+    )
+    parser.add_argument("--above", type=_finite, metavar="LOW", help="only eigenvalues above this")
+    parser.add_argument("--at-most", type=_finite, metavar="HIGH", help="only those up to this")
+    parser.add_argument(
+        "--mass", type=Path, metavar="M", help="a positive definite matrix, for A v = w M v"
+    )
+    parser.add_argument(
+        "--assume-a", choices=("her",), help="read only the lower triangles of A and M"
+    )
+
+
+def _add_svd(parser: Parser) -> None:
+    _add_spectrum(parser, "a matrix", "how many of the largest singular values")
+
+
 def _add_expm(parser: Parser) -> None:
     parser.add_argument("a", type=Path, metavar="A", help="of shape (..., n, n)")
     _add_files(parser, "OUT", streams=True)
 
 
 def _add_tridiagonal(parser: Parser) -> None:
-    if sys.version_info < (3, 14):  # These take -1e-3 for a flag, and have no public remedy.
-        parser._negative_number_matcher = re.compile(r"-\.?\d")
+    _allow_negative_numbers(parser)
     for name, where in (("dl", "below the"), ("d", "the"), ("du", "above the")):
         parser.add_argument(
             name,
@@ -169,6 +251,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command("demo", "Solve three problems sized to this machine.", demo.run)
     command("doctor", "Check the installation, and say how to mend it.", doctor.run)
     _add_solve(command("solve", "Solve A X = B, and print the backward error.", solve.run))
+    _add_lstsq(command("lstsq", "Find the shortest X that minimizes A X - B.", lstsq.run))
+    _add_eigh(command("eigh", "Find eigenpairs of a Hermitian matrix.", eigh.run))
+    _add_svd(command("svd", "Find singular values and vectors.", svd.run))
     _add_expm(command("expm", "Exponentiate a matrix, or each of a stack.", expm.run))
     _add_tridiagonal(command("tridiagonal", "Solve many tridiagonal systems.", tridiagonal.run))
     _add_nullspace(command("nullspace", "Find the integer solutions of A x = 0.", nullspace.run))

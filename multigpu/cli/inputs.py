@@ -39,6 +39,25 @@ def read(
     return found
 
 
+def matrix(path: Path, arguments: Namespace, *, square: bool) -> Any:
+    """Read one matrix that has rows and columns."""
+    a = read(path, arguments)
+    if a.ndim != 2 or not all(a.shape) or (square and a.shape[0] != a.shape[1]):
+        kind = "square matrix" if square else "matrix"
+        raise ValueError(f"{path} must hold one {kind} that is not empty, not the shape {a.shape}")
+    return a
+
+
+def right_hand_sides(path: Path, arguments: Namespace, rows: int) -> Array:
+    """Read B, for a matrix with so many rows."""
+    b = dense(read(path, arguments), path)
+    if is_vector_as_text(b, path) and len(b) == 1 != rows:
+        b = b[0]
+    if b.ndim > 2:
+        raise ValueError(f"B must be a vector or a matrix, not of shape {b.shape}")
+    return b
+
+
 def dense(x: Any, path: Path) -> Array:
     if not scipy.sparse.issparse(x):
         return x

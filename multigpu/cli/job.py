@@ -8,13 +8,14 @@ import os
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import multigpu as mg
 from multigpu.backend.protocol import Array, DType
+from multigpu.cli import members
 from multigpu.cli.progress import Progress
 from multigpu.cli.workers import describe
 from multigpu.files import folder, formats, npy
@@ -47,6 +48,10 @@ def _identity(given: object) -> str:
     return digest.hexdigest()
 
 
+def _flag(name: str) -> str:
+    return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
+
+
 def _check_apart(given: Path, output: Path, *, resume: bool) -> None:
     """An output replaces a link, and not what that points to."""
     source, parent = (Path(os.path.realpath(path)) for path in (given, output.parent))
@@ -71,13 +76,24 @@ class _Nowhere:
 
 
 class Job:
-    """Make it before reading the `inputs`. Those and the `options` are names of arguments."""
+    """Make it before reading the `inputs`. Those and the `options` are names of arguments.
 
-    def __init__(self, arguments: Namespace, inputs: Sequence[str], options: Sequence[str]) -> None:
-        self._arguments, self._inputs = arguments, inputs
+    With `names`, the output holds several arrays, which are called so.
+    """
+
+    def __init__(
+        self,
+        arguments: Namespace,
+        inputs: Sequence[str],
+        options: Sequence[str],
+        names: Sequence[str] = (),
+    ) -> None:
+        self._arguments, self._inputs, self.members = arguments, inputs, names
         self.path: Path | None = arguments.output
         self._ending = self.path and check_output(
-            self.path, formats.DENSE, overwrite=arguments.overwrite or arguments.resume
+            self.path,
+            members.ENDINGS if names else formats.DENSE,
+            overwrite=arguments.overwrite or arguments.resume,
         )
         if arguments.resume and self._ending != formats.ZARR:
             raise ValueError("--resume needs an output whose name ends in .zarr")
@@ -88,7 +104,7 @@ class Job:
             "the command": arguments.command,
             "multigpu's version": mg.__version__,
             **self._identities(),
-            **{f"--{name.replace('_', '-')}": getattr(arguments, name) for name in options},
+            **{_flag(name): getattr(arguments, name) for name in options},
         }
         self._where, self._started, self.chunks, self.resumed = "", 0.0, 1, 0
         self._overwrite: bool = arguments.overwrite
@@ -110,7 +126,8 @@ class Job:
         if not (self.path and self._arguments.resume):
             return None
         if earlier := self._earlier_output(self.path):
-            if self._is_whole(self.path, earlier):
+            arrays = [self.path / name for name in self.members] or [self.path]
+            if all(self._is_whole(array, earlier) for array in arrays):
                 self.chunks = self.resumed = earlier["chunks"]
                 return earlier["results"]
             warn(f"{self.path} does not pass its checks, so what is in doubt is computed again")
@@ -125,8 +142,9 @@ class Job:
         """Return the description of the output, if this very job wrote it."""
         if not metadata_of(path):
             return None
+        record = next((path / name for name in self.members if metadata_of(path / name)), path)
         try:
-            earlier = description_of(path, open_node(path))
+            earlier = description_of(record, open_node(record))
         except mg.FormatError as error:
             if self._overwrite:
                 return None
@@ -143,6 +161,8 @@ class Job:
         try:
             if not (manifest := manifest_of(path, array := open_node(path))):
                 return False
+            if description_of(path, array).get("results") != earlier["results"]:
+                return False  # It is a member of another run's output.
             self._to_repair = (manifest, earlier["results"]) if self._streams else None
             file = ZarrFile(path, array)
             if all(file.shape):
@@ -172,6 +192,11 @@ class Job:
                     mg.save(self.path, x, overwrite=overwrite)
         self.chunks, self.resumed = progress.total, progress.initial
         return results
+
+    def write_members(self, arrays: Mapping[str, Array], results: Results) -> None:
+        if self.path:
+            facts = {"job": self._description, "results": results}
+            members.write(self.path, arrays, overwrite=self._overwrite, **facts)
 
     def _to_zarr(
         self, path: Path, x: Array, summarize: Callable[[list[Notes]], Results], watch: Watch

@@ -27,11 +27,19 @@ from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.data.regions import Region
 
 
-def check(error: float, n: int, dtype: DType, advice: str) -> float:
-    limit = min(32 * max(n, 16) * float(np.finfo(dtype).eps), 0.01)
+def check(
+    error: float,
+    n: int,
+    dtype: DType,
+    advice: str,
+    name: str = "backward error",
+    allowed: float = 0,
+) -> float:
+    """Refuse an error that exceeds rounding by more than is `allowed`."""
+    limit = min(32 * max(n, 16) * float(np.finfo(dtype).eps), 0.01) + allowed
     if not error <= limit:
         raise np.linalg.LinAlgError(
-            f"the backward error is {error:.1e}, above the limit of {limit:.1e}; {advice}"
+            f"the {name} is {error:.1e}, above the limit of {limit:.1e}; {advice}"
         )
     return error
 

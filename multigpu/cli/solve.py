@@ -24,7 +24,9 @@ def run(arguments: Namespace) -> None:
     job = Job(arguments, ["a", "b"], _OPTIONS)
     a = inputs.read(arguments.a, arguments)
     check_matrix(a, None, square=True)
-    b = _right_hand_sides(arguments, a.shape) if arguments.b else None
+    b = inputs.right_hand_sides(arguments.b, arguments, a.shape[0]) if arguments.b else None
+    if b is not None:
+        check_sides(a.shape, b)
     job.check_shape(a.shape[:1] if b is None else b.shape)
     dtype = common_dtype(a, *([] if b is None else [b]))
     krylov = arguments.method in iterative.METHODS
@@ -46,16 +48,6 @@ def run(arguments: Namespace) -> None:
         f"solved {n} x {n} {dtype}",
         *lines,
     )
-
-
-def _right_hand_sides(arguments: Namespace, shape: tuple[int, int]) -> Array:
-    b = inputs.dense(inputs.read(arguments.b, arguments), arguments.b)
-    if inputs.is_vector_as_text(b, arguments.b) and len(b) == 1 != shape[0]:
-        b = b[0]
-    check_sides(shape, b)
-    if b.ndim > 2:
-        raise ValueError(f"B must be a vector or a matrix, not of shape {b.shape}")
-    return b
 
 
 def _solve(a: Array, b: Array, arguments: Namespace) -> tuple[Array, Results]:
