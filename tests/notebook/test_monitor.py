@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 from distributed import Client
 
 import multigpu as mg
@@ -39,6 +40,16 @@ def test_operations_their_errors_and_the_map_appear(cluster, panel):
     assert shows(panel, "5 of 8 panels")
     mg.expm(da.ones((8, 3, 3), chunks=(2, 3, 3))).compute()
     assert shows(panel, "<b>expm</b>")
+
+
+def test_the_residuals_of_eigsh_and_svds_are_drawn(panel):
+    a = mg.sparse.asarray(scipy.sparse.diags_array(np.arange(1.0, 201) ** 2))
+    for name, options in ("eigsh", {"which": "largest"}), ("svds", {}):
+        getattr(mg.sparse, name)(a, 2, rtol=1e-5, **options)
+        assert shows(panel, f"{name}, iteration")
+        assert eventually(lambda: panel._watcher.curve[1].residuals[-1] <= 1e-5)
+        assert panel._watcher.curve[1].residuals[0] > 1e-3
+        assert shows(panel, 'class="mg-curve"') and shows(panel, "aiming at 1e-05")
 
 
 def test_heartbeats_carry_the_planned_flops(cluster):
