@@ -142,8 +142,10 @@ class Job:
         """Return the description of the output, if this very job wrote it."""
         if not metadata_of(path):
             return None
-        record = next((path / name for name in self.members if metadata_of(path / name)), path)
         try:
+            record, node = path, open_node(path)
+            if not hasattr(node, "shape"):  # In a group, each array has the description.
+                record = next(filter(metadata_of, sorted(path.iterdir())), path)
             earlier = description_of(record, open_node(record))
         except mg.FormatError as error:
             if self._overwrite:

@@ -74,7 +74,10 @@ def test_a_group_is_kept_resumed_and_mended(command):
     np.save("a.npy", a := random((9, 5), np.complex64))
     first = report_of(command, line := "svd a.npy -o out.zarr --resume")
     assert report_of(command, line) == first
-    for flags, message in [("", "--overwrite"), ("-k 2 --resume", "-k changed")]:
+    for flags, message in [
+        ("", "--overwrite"),
+        ("-k 2 --values-only --resume", "-k and --values-only changed"),
+    ]:
         status, _, err = command("svd a.npy -o out.zarr", flags)
         assert status == 2 and message in err
     shutil.rmtree("out.zarr/vh")
