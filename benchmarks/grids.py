@@ -104,11 +104,11 @@ def eigh_on_one_gpu(n: int = 8192) -> Iterator[dict]:
         workers_on_one_gpu(4, stall_timeout=200) as cluster,
         cluster.using(4, grid=grid),
     ):
-        mg.eigh(mg.asarray(cusolvermp.matrix("eigh", 128).whole()))
+        mg.eigh(mg.asarray(cusolvermp.matrix("eigh", 32).whole()))
         mine = measure(partial(mg.eigh, matrix.on_workers()), error, repeats=1, warmed=True)
     free_gpu_memory()
 
-    cases = [Case("eigh", 128, (32,), repeats=1), Case("eigh", n, (512,), 1, warmed=True)]
+    cases = [Case("eigh", 32, (8,), repeats=1), Case("eigh", n, (512,), 1, warmed=True)]
     *_, (_, theirs) = cusolvermp.run(grid, cases, gpus=1, patience=200)
     where = "2×2 workers sharing one GPU, over NCCL's sockets"
     yield row(f"eigh, n={n}, {where}", mine, "cuSOLVERMp", theirs, note="both have blocks of 512")

@@ -5,20 +5,20 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import dask
-import dask.array as da
 import numpy as np
+import psutil
 import pytest
 
 import multigpu as mg
 from multigpu.backend.select import CPU, cuda_backend
 from multigpu.dense.matrix.distribution import Axis
 from multigpu.runtime.comm.messages import MessageTransport
-from tests.conftest import on_threads, two_by_two
+from tests.conftest import close_cluster, on_threads, two_by_two
 from tests.dense.test_eigh import check
 from tests.support import eventually, hermitian, lower_only
 
@@ -55,7 +55,7 @@ def which_ran(caplog, a):
     with mg.trace() as trace:
         check(a, *mg.eigh(mg.asarray(lower_only(a), chunks=len(a) // 3 + 1)))
     method = [x for x in caplog.messages if "eigenvalues" in x][-1].split(" by ")[1]
-    assert ("cusolvermp" in set(trace.to_frame().task)) == (method == "cuSOLVERMp")
+    assert ("cusolvermp" in set(trace.to_frame().task)) == ("cuSOLVERMp" in method)
     return method
 
 
@@ -63,9 +63,9 @@ def which_ran(caplog, a):
 def test_the_library_gets_scalapack_s_layout(monkeypatch, caplog, shape):
     stand_in(monkeypatch, shape[0] * shape[1], lambda values, vectors: None)
     with on_threads(shape):
-        assert which_ran(caplog, hermitian((23, 23), complex) * 1e200) == "cuSOLVERMp"
+        assert which_ran(caplog, hermitian((53, 53), complex) * 1e200) == "cuSOLVERMp"
         with dask.config.set({"multigpu.cusolvermp": False}):
-            assert which_ran(caplog, hermitian((6, 6), float)) == "bisection"
+            assert which_ran(caplog, hermitian((48, 48), float)) == "bisection"
 
 
 @pytest.mark.parametrize(
@@ -77,10 +77,10 @@ def test_the_library_gets_scalapack_s_layout(monkeypatch, caplog, shape):
         lambda values, vectors: vectors.__setitem__((0, 0), np.nan),
     ],
 )
-def test_a_wrong_answer_of_the_library_is_refused(monkeypatch, spoil):
+def test_a_wrong_answer_of_the_library_is_not_used(monkeypatch, caplog, spoil):
     stand_in(monkeypatch, 2, spoil)
-    with on_threads((2, 1)), pytest.raises(mg.ConvergenceError, match="cuSOLVERMp"):
-        mg.eigh(mg.asarray(hermitian((20, 20), float)))
+    with on_threads((2, 1)):
+        assert "failed its check" in which_ran(caplog, hermitian((32, 32), float))
 
 
 @pytest.mark.gpu
@@ -89,10 +89,10 @@ def test_on_four_workers(name, caplog):
     if not cuda_backend().cusolvermp():
         pytest.skip("cuSOLVERMp is not installed")
     with two_by_two(name) as cluster:
-        for n, dtype in ((40, "float64"), (17, "float32"), (16, "complex64"), (2, "complex128")):
+        for n, dtype in ((40, "float64"), (33, "float32"), (32, "complex64"), (35, "complex128")):
             assert which_ran(caplog, hermitian((n, n), dtype)) == "cuSOLVERMp"
         with cluster.using(4, grid=(1, 4)):
-            assert which_ran(caplog, np.ones((21, 21), complex)) == "cuSOLVERMp"
+            assert which_ran(caplog, np.ones((64, 64), complex)) == "cuSOLVERMp"
 
 
 def _arm(flag, dies):
@@ -100,14 +100,19 @@ def _arm(flag, dies):
 
     eigh = cusolvermp.eigh
 
-    def announced(*arguments):
-        cusolvermp.eigh = eigh
+    def announced(solve):
         flag.touch()
         if dies:
-            threading.Timer(1, os.kill, (os.getpid(), signal.SIGKILL)).start()
-        return eigh(*arguments)
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return solve()
 
-    cusolvermp.eigh = announced
+    @contextmanager
+    def once(*arguments):
+        cusolvermp.eigh = eigh
+        with eigh(*arguments) as solve:
+            yield partial(announced, solve)
+
+    cusolvermp.eigh = once
 
 
 @pytest.mark.gpu
@@ -127,8 +132,8 @@ def test_cancel_waits_for_the_library_and_a_lost_worker_does_not(name, tmp_path)
         check(a[:9, :9], *mg.eigh(mg.asarray(a[:9, :9])))
         assert cluster.client.run(os.getpid) == pids
 
-    cluster.client.run(_arm, tmp_path / "dying", True, workers=victim)
-    with dask.config.set({"multigpu.nccl": True}):
-        check(a, *mg.eigh(da.from_array(a, 30), block=15))
-    assert (tmp_path / "dying").exists()
-    assert eventually(lambda: len(cluster.client.run(os.getpid)) == 4, 60)
+        cluster.client.run(_arm, tmp_path / "dying", True, workers=victim)
+        with pytest.raises(mg.WorkerLostError):
+            mg.eigh(mg.asarray(a))
+    assert eventually(lambda: not any(map(psutil.pid_exists, pids.values())))
+    close_cluster()

@@ -11,9 +11,10 @@ from multigpu.dense.blas.measures import diagonal_of
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Tiled
-from multigpu.errors import not_converged
 
 _BLOCK, _PROBES = 512, 4
+_LEAST_BLOCK = 8
+"""Version 0.8 can crash on the tiniest blocks."""
 _LEAST_SECONDS, _SECONDS_PER_COLUMN, _LEAST_RATE = 120, 0.2, 2e10
 """The library shows no progress, so it counts as stalled only once it is slower than all this."""
 
@@ -25,13 +26,17 @@ def _block(grid: Grid, n: int) -> int:
 
 def serves(grid: Grid, n: int) -> bool:
     """Whether all ranks have the library, and are connected by NCCL."""
-    if grid.paged or not (grid.placement.cusolvermp and grid.world.lending() and _block(grid, n)):
+    allowed = grid.placement.cusolvermp and not grid.paged and _block(grid, n) >= _LEAST_BLOCK
+    if not (allowed and grid.world.lending()):
         return False
     return all(grid.world.allgather_objects(bool(grid.backend.cusolvermp())))
 
 
-def diagonalize(grid: Grid, given: Tiled) -> tuple[Array, DistributedMatrix, float]:
-    """Return the eigenvalues on the host, their vectors, and the scale of the values."""
+def diagonalize(grid: Grid, given: Tiled) -> tuple[Array, DistributedMatrix, float] | None:
+    """Return the eigenvalues on the host, their vectors, and the scale of the values.
+
+    Returns None if the answer is wrong, as releases before 0.9.1 can make it without a word.
+    """
     n, backend = given.shape[0], grid.backend
     a, scale = contiguous_copy(grid, given, block := _block(grid, n), LOWER)
     # The library overwrites the matrix, so the products that will check it come first.
@@ -56,7 +61,7 @@ def diagonalize(grid: Grid, given: Tiled) -> tuple[Array, DistributedMatrix, flo
         grid.counter.add_flops(v, flops)
     grid.world.broadcast(values, 0)
     if any(grid.world.allgather_objects(not _is_right(v, values, probes, expected) or info)):
-        raise grid.failure(not_converged("cuSOLVERMp's eigensolver"))
+        return None
     return values, v, scale
 
 

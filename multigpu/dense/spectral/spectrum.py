@@ -79,10 +79,11 @@ def diagonalize(grid: Grid, a: Tiled, *, vectors: bool) -> Spectrum:
     if n <= 1 or (n <= fitting and not grid.placement.asked):
         return Spectrum(*_conquer(grid, [a], vectors)[0], "one device")
     v: DistributedMatrix | None
-    if cusolvermp.serves(grid, n):
-        (values, v, scale), method = cusolvermp.diagonalize(grid, a), "cuSOLVERMp"
+    if (tried := cusolvermp.serves(grid, n)) and (found := cusolvermp.diagonalize(grid, a)):
+        (values, v, scale), method = found, "cuSOLVERMp"
     else:
-        (copy, scale, sizes), method = in_range(read(grid, a, "C")), "bisection"
+        method = "bisection" + ", since cuSOLVERMp's answer failed its check" * tried
+        copy, scale, sizes = in_range(read(grid, a, "C"))
         values, v = _divide_and_conquer(copy, sizes.frobenius, vectors, fitting)
     with np.errstate(over="ignore"):
         values = (values / scale).astype(np.finfo(grid.dtype).dtype)

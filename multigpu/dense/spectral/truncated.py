@@ -27,7 +27,7 @@ def cost_if_it_pays(context: Context, shape: tuple[int, int], k: int) -> Cost | 
 
 def solve(k: int, vectors: bool, grid: Grid, given: Tiled) -> Output:
     """Raises `ConvergenceError` after about as many flops as the whole decomposition takes."""
-    (a := TileOperator(grid, given)).check("a")
+    a = TileOperator(grid, given, "a")
     iteration = for_triplets(grid.world, a, k, full_accuracy(max(given.shape), grid.dtype))
     budget = max(_LEAST_PRODUCTS * iteration.wanted.block(a.tuning), 3 * min(given.shape))
     iteration.widest = int(_WIDEST_SHARE * min(given.shape))

@@ -75,6 +75,11 @@ class Basis:
         overlap = gram[: self.size] * scales
         # Pythagoras gives the Gram matrix of what is left, without another pass over the vectors.
         left = gram[self.size :] * scales * scales[:, None] - overlap.conj().T @ overlap
-        shares, u = blocks.eigh(left)
-        u = u * blocks.as_small(np.maximum(shares, blocks.eps).astype(squares.dtype) ** -0.5)
+        identity = xp.eye(len(left), dtype=left.dtype)
+        if blocks.is_below(left - identity, blocks.eps**0.5):
+            # This is the inverse square root to rounding error, as is usual in a second pass.
+            shares, u = np.ones(len(left)), (3 * identity - left) / 2
+        else:
+            shares, u = blocks.eigh(left)
+            u = u * blocks.as_small(np.maximum(shares, blocks.eps).astype(squares.dtype) ** -0.5)
         return xp.concatenate([-overlap @ u, scales[:, None] * u]), shares

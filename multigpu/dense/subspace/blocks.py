@@ -64,6 +64,11 @@ class Blocks:
         """Return the 2-norm of each column, on the host."""
         return np.sqrt(self.communicator.allreduce(self.backend.sizes(x)[1].copy()))
 
+    def is_below(self, c: Array, limit: float) -> bool:
+        """Whether a small matrix's 1-norm is at most `limit`, by the first rank's reckoning."""
+        norm = self.small.sizes(c)[0].max(keepdims=True)
+        return bool(self.communicator.broadcast(norm, 0)[0] <= limit)
+
     def eigh(self, h: Array) -> tuple[Array, Array]:
         """Return the ascending eigenvalues on the host, and the eigenvectors."""
         vectors = self._stack_of(h)

@@ -137,7 +137,7 @@ class Davidson:
 
     def _worst(self, errors: Array) -> Array:
         """Choose the vectors that have not converged, and as many more as a product takes free."""
-        grain, count = self._a.tuning.grain, max(1, np.count_nonzero(errors > self._rtol))
+        grain, count = self._a.tuning.grain, max(1, int((errors > self._rtol).sum()))
         chosen = np.zeros(len(errors), bool)
         chosen[np.argsort(-errors, kind="stable")[: count + -count % grain]] = True
         return chosen

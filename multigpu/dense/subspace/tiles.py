@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from multigpu.backend.entries import first_not_finite, scales_for
+from multigpu.backend.entries import IN_RANGE, first_not_finite, scales_for
 from multigpu.backend.protocol import Array
 from multigpu.dense.blas.combination import combine
 from multigpu.dense.blas.product import multiply
@@ -79,7 +79,12 @@ class Shares:
 
 
 class TileOperator(Operator):
-    def __init__(self, grid: Grid, a: Tiled) -> None:
+    def __init__(self, grid: Grid, a: Tiled, unchecked: str | None = None) -> None:
+        """`unchecked` is the name of a caller's matrix, which may hold anything.
+
+        Its first product, which must be with random vectors, checks it and sets the scale.
+        """
+        self._unchecked = unchecked
         self.backend, self.dtype, self.tuning = grid.backend, grid.dtype, TUNING[grid.backend.name]
         self._grid, self._a, self._tiling = grid, a, a.tiling()
         self.left, self.right = (
@@ -102,8 +107,8 @@ class TileOperator(Operator):
             self._grid.progress.report()
         return tile
 
-    def check(self, name: str) -> None:
-        """Refuse NaN and infinity, and choose the scale."""
+    def _survey(self, name: str) -> None:
+        """Refuse NaN and infinity, and choose the scale, in a pass of its own."""
         largest, found = 0.0, []
         for i, j in self._own:
             tile = self._tile(i, j)
@@ -121,6 +126,17 @@ class TileOperator(Operator):
         self.scale = float(scales_for(max(size for size, _ in everyones), self.dtype))
 
     def multiply(self, x: Array, *, adjoint: bool = False) -> Array:
+        with np.errstate(all="ignore"):
+            y = self._product(x, adjoint)
+        if name := self._unchecked:
+            self._unchecked, sums = None, [self.backend.sizes(v)[0].sum() for v in (x, y)]
+            given, found = self._grid.world.allreduce(np.array(sums))
+            if not 2.0**-IN_RANGE * given < found < 2.0**IN_RANGE * given:
+                self._survey(name)
+                return self._product(x, adjoint)
+        return y
+
+    def _product(self, x: Array, adjoint: bool) -> Array:
         source, target = (self.left, self.right) if adjoint else (self.right, self.left)
         conjugates, before = adjoint and self.dtype.kind == "c", 2.0 ** (np.log2(self.scale) // 2)
         # Half the scale on either side keeps the product in range.

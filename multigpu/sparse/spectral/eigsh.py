@@ -173,9 +173,7 @@ def _of_dense(matrices: list[Array], options: _Options) -> tuple[list[Array], Ve
 
 
 def _on_tiles(options: _Options, grid: Grid, *matrices: Tiled) -> Output:
-    operators = [TileOperator(grid, x) for x in matrices]
-    for name, operator in zip("AM", operators, strict=False):
-        operator.check(name)
+    operators = [TileOperator(grid, *named) for named in zip(matrices, "AM", strict=False)]
 
     def check_mass(blocks: Blocks) -> None:
         mass_factor(grid, matrices[1])

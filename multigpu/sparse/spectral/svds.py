@@ -91,7 +91,7 @@ def _of_dense(a: Array, options: _Options) -> tuple[list[Array], Verdict]:
 
 
 def _on_tiles(options: _Options, grid: Grid, matrix: Tiled) -> Output:
-    (a := TileOperator(grid, matrix)).check("A")
+    a = TileOperator(grid, matrix, "A")
     (u, s, v), verdict = _solve(grid.world, a, options, partial(grid.task, "svds", "iterate"))
     return Output([s, a.left.as_matrix(u), Term(a.right.as_matrix(v), trans="C")], verdict)
 
