@@ -87,8 +87,11 @@ def on_one_gpu(n: int = 16384) -> Iterator[dict]:
         yield comparison(case.name, n, where, mine[case.name], theirs)
 
 
-def eigh_on_one_gpu(n: int = 8192) -> Iterator[dict]:
-    """Ours calls the same library, so this shows what is lost on the way to it."""
+def eigh_on_one_gpu(n: int = 2048) -> Iterator[dict]:
+    """Ours calls the same library, so this shows what is lost on the way to it.
+
+    Ranks that take turns on one GPU need about 40 ms for each column, which bounds the order.
+    """
     from benchmarks.matrices import distance, right_hand_side
 
     cusolvermp.load()
@@ -101,7 +104,7 @@ def eigh_on_one_gpu(n: int = 8192) -> Iterator[dict]:
     with (
         patch.dict(os.environ, cusolvermp.ON_SOCKETS),
         dask.config.set({"multigpu.nccl": True}),
-        workers_on_one_gpu(4, stall_timeout=200) as cluster,
+        workers_on_one_gpu(4, stall_timeout=30) as cluster,
         cluster.using(4, grid=grid),
     ):
         mg.eigh(mg.asarray(cusolvermp.matrix("eigh", 32).whole()))
@@ -109,6 +112,6 @@ def eigh_on_one_gpu(n: int = 8192) -> Iterator[dict]:
     free_gpu_memory()
 
     cases = [Case("eigh", 32, (8,), repeats=1), Case("eigh", n, (512,), 1, warmed=True)]
-    *_, (_, theirs) = cusolvermp.run(grid, cases, gpus=1, patience=200)
+    *_, (_, theirs) = cusolvermp.run(grid, cases, gpus=1, patience=60 + n / 10)
     where = "2×2 workers sharing one GPU, over NCCL's sockets"
     yield row(f"eigh, n={n}, {where}", mine, "cuSOLVERMp", theirs, note="both have blocks of 512")

@@ -156,8 +156,11 @@ class Davidson:
         stuck = done or whole or at_noise
         if done and self.has_converged():
             self.goes_on = False
-        elif (stuck or (stalls and self.inverts)) and self._rebuilds < _REBUILDS:
+        elif stuck and self._rebuilds < _REBUILDS:
             self._rebuilds, self._since = self._rebuilds + 1, steps
+        elif self.inverts and not stuck and _stalls(history, 3, 8):
+            # Ritz values cannot tell the better of two vectors in a cluster, but the inverse can.
+            self._since = steps
         elif stalls and not whole and min(history) > _ROUNDING * eps and self._can_widen():
             self._block, self._since = 2 * self._block, steps
         elif stuck:
