@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import dask
 import numpy as np
-import psutil
 import pytest
 
 import multigpu as mg
@@ -133,7 +132,6 @@ def test_cancel_waits_for_the_library_and_a_lost_worker_does_not(name, tmp_path)
         assert cluster.client.run(os.getpid) == pids
 
         cluster.client.run(_arm, tmp_path / "dying", True, workers=victim)
-        with pytest.raises(mg.WorkerLostError):
-            mg.eigh(mg.asarray(a))
-    assert eventually(lambda: not any(map(psutil.pid_exists, pids.values())))
+        check(a, *mg.eigh(mg.asarray(a)))  # It starts again, on the workers' replacements.
+    assert not set(cluster.client.run(os.getpid).values()) & set(pids.values())
     close_cluster()
