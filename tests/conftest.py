@@ -1,14 +1,17 @@
 """The places where a test can run. Those that need a GPU are skipped where there is none."""
 
+import gc
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import dask
 import numpy as np
+import psutil
 import pytest
+from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
 import multigpu as mg
@@ -24,6 +27,12 @@ FOUR_WORKERS = ["cpu4", "cuda4", "nccl_cuda4"]
 GRIDS = [f"{xp}_{grid}" for xp in IN_PROCESS for grid in ("1x3", "3x1", "2x2", "3x2", "4x4")]
 PLACES = IN_PROCESS + WITHOUT_CLIENT + CLUSTERS
 NO_MATRIX = "is not in the folder that MULTIGPU_MATRICES names"
+START_METHOD = "distributed.worker.multiprocessing-method"
+# Dask's sampling of its own threads and event loops doubles the cost of a small cluster.
+UNPROFILED = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+}
 
 settings.register_profile(
     "seeded",
@@ -64,10 +73,27 @@ class Place:
 
 
 @contextmanager
+def on_one_core():
+    """Threads that take turns at the GIL use half the time if they do not wake another core."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {psutil.Process().cpu_num()})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
 def on_threads(grid, on_gpu=False, **options):
     """Dense work on Dask arrays runs on a grid of threads inside the block."""
     close_cluster()
-    with thread_ranks(grid, partial(_backend_at, on_gpu), **options) as executor:
+    with (
+        nullcontext() if on_gpu else on_one_core(),
+        thread_ranks(grid, partial(_backend_at, on_gpu), **options) as executor,
+    ):
         yield executor
 
 
@@ -161,6 +187,21 @@ def no_cluster():
     close_cluster()
 
 
+@pytest.fixture
+def spawned():
+    """Workers start as a user's do, in a new interpreter, and so take seconds to come back."""
+    with dask.config.set({START_METHOD: "spawn"}):
+        yield
+
+
+@pytest.fixture
+def unprofiled(monkeypatch):
+    """For the clusters that other processes start."""
+    if not visible_gpus():
+        for name, value in UNPROFILED.items():
+            monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(params=["float32", "float64", "complex64", "complex128"])
 def dtype(request):
     return np.dtype(request.param)
@@ -178,6 +219,20 @@ def public_matrix():
         return folder / f"{name}.mtx"
 
     return path
+
+
+def pytest_configure():
+    """Without a GPU, workers are forked from a process that has imported their libraries."""
+    if not visible_gpus():
+        gc.set_threshold(20_000)
+        dask.config.update(dask.config.config, dask.config.collect_env(UNPROFILED))
+        dask.config.set({START_METHOD: "forkserver"})
+        get_mp_context().set_forkserver_preload(["tests.preload"])
+
+
+def pytest_collection_finish():
+    """The modules and the tests live to the end, so the collector need not visit them again."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

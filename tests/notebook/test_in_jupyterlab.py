@@ -144,7 +144,9 @@ def check_a_restart(lab):
 
 
 @pytest.mark.timeout(300)
-def test_the_panel_follows_the_work_and_never_looks_live_when_it_is_not(no_cluster, tmp_path):
+def test_the_panel_follows_the_work_and_never_looks_live_when_it_is_not(
+    no_cluster, unprofiled, tmp_path
+):
     viewport = {"width": 1400, "height": 2400}
     with notebook_in_lab(tmp_path, list(CELLS.values()), viewport=viewport) as notebook:
         expect.set_options(timeout=60_000)

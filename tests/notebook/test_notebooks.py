@@ -7,7 +7,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_each_notebook_runs_and_draws(no_cluster, tmp_path, path):
+def test_each_notebook_runs_and_draws(no_cluster, unprofiled, tmp_path, path):
     import nbclient
     import nbformat
 

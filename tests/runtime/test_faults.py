@@ -33,7 +33,7 @@ from tests.support import (
 )
 
 
-def test_work_is_redone_when_a_worker_dies(two, tmp_path):
+def test_work_is_redone_when_a_worker_dies(spawned, two, tmp_path):
     a = da.random.default_rng(0).standard_normal((96, 96), chunks=24)
     placed, b = mg.asarray(a, chunks=(96, 16)), random(96)
     sabotage(two, tmp_path / "done", signal=signal.SIGKILL)
