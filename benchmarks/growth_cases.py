@@ -214,6 +214,11 @@ BATCHED: dict[str, Case] = {
     "solve_pentadiagonal, one": _of(partial(mg.solve_pentadiagonal, 1, 1, 6, 1, 1), "vector"),
 }
 
+
+def _doubled(x: np.ndarray, start: int, stop: int) -> np.ndarray:
+    return 2 * x[start:stop]
+
+
 _SPARSE: dict[str, Case] = {
     "asarray": _of(mg.sparse.asarray, "sparse"),
     "asarray, dense": _of(mg.sparse.asarray, "square"),
@@ -221,7 +226,7 @@ _SPARSE: dict[str, Case] = {
     "from_row_blocks": _of(mg.sparse.from_row_blocks, "row_blocks"),
     **{
         name: _of(getattr(mg.sparse, name), "placed")
-        for name in ("color", "ic0", "ilu0", "jacobi", "TriangularSolver")
+        for name in ("amg", "color", "ic0", "ilu0", "jacobi", "TriangularSolver")
     },
     **{
         name: _of(getattr(mg.sparse, name), "pattern", "square")
@@ -238,6 +243,21 @@ _SPARSE: dict[str, Case] = {
     "SparseArray, A + B": _of(add, "placed", "placed"),
     "SparseArray, A @ B": _of(matmul, "placed", "band"),
     "SparseArray, A @ x": _of(matmul, "placed", "tall"),
+    **{
+        f"SparseArray.{name}": _member(mg.sparse.asarray, "sparse", name, "vector")
+        for name in ("matvec", "rmatvec", "rmatmat")
+    },
+    "SparseArray.with_values": lambda d: partial(
+        (a := d.placed()).with_values, d.cut(random(a.nnz))
+    ),
+    "amg, a band": _of(mg.sparse.amg, "band"),
+    "ic0, by colour": _of(mg.sparse.ic0, "placed", ordering="color"),
+    "operator": lambda d: partial(
+        mg.sparse.solve, mg.sparse.operator(_doubled, d.band().shape), d.vector()
+    ),
+    "solve, many sides": lambda d: partial(mg.sparse.solve, d.band(), d.tall(4)),
+    "Preconditioner.update": _member(mg.sparse.ilu0, "placed", "update", "sparse"),
+    "TriangularSolver.update": _member(mg.sparse.TriangularSolver, "placed", "update", "sparse"),
     "Preconditioner.solve": _member(mg.sparse.ilu0, "placed", "solve", "vector"),
     "TriangularSolver.solve": _member(mg.sparse.TriangularSolver, "placed", "solve", "vector"),
     "TriangularSolver.levels": _member(mg.sparse.TriangularSolver, "placed", "levels"),
@@ -248,7 +268,7 @@ _SPARSE: dict[str, Case] = {
     "expm_multiply": _of(mg.sparse.expm_multiply, "band", "vector"),
     **{
         f"solve, {method}": _of(mg.sparse.solve, "band", "vector", method=method)
-        for method in ("cg", "gmres", "bicgstab")
+        for method in ("cg", "gmres", "bicgstab", "minres", "lsmr")
     },
 }
 SPARSE = {f"sparse.{name}": case for name, case in _SPARSE.items()}

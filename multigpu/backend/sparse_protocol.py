@@ -63,61 +63,93 @@ Terms = Sequence[tuple[Ratio, Array]]
 
 
 class Step(NamedTuple):
-    """The constants of a step in a three-term recurrence. There is a weight for each column."""
+    """out = rows (scale A x + weight r weights) + own x + older out
 
-    scale: float
-    centre: float
-    r: Array
-    weights: Array
+    It is a step of a recurrence, a smoother or a substitution. `weights` has a factor for each
+    column and `rows` one for each row, where they are given. `r` may be `out`.
+    """
+
+    scale: float = 1
+    own: float = 0
+    older: float = 0
+    r: Array = None
+    weight: float = 1
+    weights: Array = None
+    rows: Array = None
 
     def finish(self, product: Array, x: Array, out: Array) -> None:
-        """out = scale (product - centre x) + r weights - out. The product is overwritten."""
-        product -= self.centre * x
+        """Do the step in array expressions, given A x, which is overwritten."""
         product *= self.scale
-        product += self.r * self.weights
-        np.subtract(product, out, out=out)
+        if self.r is not None:
+            product += self.r * (
+                self.weight if self.weights is None else self.weight * self.weights
+            )
+        if self.rows is not None:
+            product *= self.rows if product.ndim == 1 else self.rows[:, None]
+        if self.own:
+            product += self.own * x
+        if self.older:
+            product += self.older * out
+        out[...] = product
 
 
 class Product(Protocol):
     def __call__(self, x: Array, out: Array) -> None:
         """out = a x, for C-contiguous vectors or matrices."""
 
-    def advance(self, x: Array, own: slice, step: Step, out: Array) -> None:
-        """out = scale (a x - centre x[own]) + r weights - out, for C-contiguous matrices."""
+    def advance(self, x: Array, step: Step, out: Array, own: Array = None) -> None:
+        """Do a step in one pass. `own` is the part of `x` that lies beside `out`, if it counts."""
 
 
 class Triangular(Protocol):
     def solve(self, b: Array, out: Array) -> None:
         """out = a^-1 b, for C-contiguous vectors or matrices."""
 
+    def update(self, a: Csr) -> None:
+        """Take new values in the same pattern, and keep the analysis."""
+
 
 class Vectors(Protocol):
     """Arithmetic on C-contiguous arrays of one dtype, which never waits for the device.
 
-    So that a host which runs ahead does no harm, `combine` and `record` do nothing once it has
-    halted: at a ratio that is not finite, or a recorded value that is small enough or not finite.
+    The arrays hold `width` vectors side by side, and a scalar has a value for each. So that a host
+    which runs ahead does no harm, `combine` and `record` leave a vector alone once it has halted:
+    at a ratio that is not finite, or a recorded value that is small enough or not finite.
     """
 
     def combine(self, out: Array, terms: Terms, dots: Sequence[Array]) -> Array:
         """out = the sum of up to three terms; it may be the first one's array.
 
-        Returns the sum's inner products d^H out with up to two `dots`, in double precision. For
-        only those of one vector, make it the one term, times 1, and `out` None.
+        Returns the sum's inner products d^H out with up to two `dots`, in double precision, as
+        (dots, width). For only those of one vector, make it the one term, times 1, and `out` None.
         """
 
     def multiply(self, a: Product, x: Array, out: Array, dots: Sequence[Array]) -> Array:
         """out = a x. Returns as `combine` does."""
 
-    def record(self, value: Array, enough: float) -> None:
-        """Keep a scalar's modulus. At most `RECORDS` may wait to be read."""
+    def project(self, basis: Array, w: Array, out: Array) -> None:
+        """out[i] = basis[i]^H w, as `combine` gives it. Only each basis[i] need be contiguous."""
 
-    def read(self) -> tuple[list[float], bool]:
-        """Wait for the values recorded since the last reading. Also says whether it has halted."""
+    def subtract(self, basis: Array, over: Array, under: Array, w: Array, *, lower: bool) -> Array:
+        """w -= the sum of over[i] / under[i] basis[i], and then if `lower`, w /= sqrt(under[-1]).
+
+        A quotient by zero counts as zero. Returns w^H w, as `combine` does.
+        """
+
+    def record(self, value: Array, enough: Array) -> None:
+        """Keep a scalar's moduli. At most `RECORDS` may wait to be read."""
+
+    def read(self) -> tuple[Array, bool]:
+        """Wait for the values since the last reading, as (records, width) on the host.
+
+        A vector that had halted has -1 there. Also says whether all have halted.
+        """
 
     def resume(self) -> None: ...
 
 
-RECORDS = 64
+RECORDS, WIDEST = 64, 32
+"""A width is a power of two, and at most this."""
 
 
 class Sparse(Protocol):
@@ -131,7 +163,13 @@ class Sparse(Protocol):
     def triangular(self, a: Csr, *, lower: bool) -> Triangular:
         """Of a matrix that holds only that triangle, with no zero on its diagonal."""
 
-    def vectors(self, dtype: np.dtype[Any]) -> Vectors: ...
+    def vectors(self, dtype: np.dtype[Any], width: int = 1) -> Vectors: ...
+
+    def largest_products(self, a: Csr, x: Array) -> Array:
+        """For each row, the largest a[i, j] x[j], or 0. Both are float64, and not negative.
+
+        A matrix whose `data` is None counts as ones.
+        """
 
     def add(self, a: Csr, b: Csr) -> Csr:
         """With an entry wherever either has one."""

@@ -12,8 +12,8 @@ import multigpu as mg
 from multigpu.backend.protocol import Array
 from multigpu.cli.job import Results
 
-METHODS = "cg", "gmres", "bicgstab"
-PRECONDITIONERS = "jacobi", "ilu0", "ic0"
+METHODS = "cg", "gmres", "bicgstab", "minres"
+PRECONDITIONERS = "jacobi", "ilu0", "ic0", "amg"
 
 
 def check_flags(arguments: Namespace) -> None:
@@ -39,14 +39,15 @@ def solve(given: Any, b: Array, arguments: Namespace) -> tuple[Array, Results]:
     solution = mg.sparse.solve(a, b, method=arguments.method, **options)
     seconds = time.perf_counter() - start
 
-    def largest(x: Array) -> float:
-        return float(np.abs(x).max(initial=0))
+    def largest(x: Array) -> Array:
+        return np.abs(x).max(axis=0, initial=0).astype(np.float64)
 
     x, b, reached = map(mg.to_numpy, (solution.x, b, a @ solution.x))
-    norm = largest(mg.to_numpy(abs(given.astype(a.dtype)).sum(axis=1)))
+    norm = largest(mg.to_numpy(abs(given.astype(a.dtype)).sum(axis=1)).ravel())
+    scales = norm * largest(x) + largest(b)
     return solution.x, {
         "seconds": seconds,
-        "backward_error": largest(b - reached) / (norm * largest(x) + largest(b) or 1),
+        "backward_error": float(np.max(largest(b - reached) / (scales + (scales == 0)), initial=0)),
         "ill_conditioned": None,
         "iterations": solution.iterations,
         "residual": float(solution.residuals[-1]),

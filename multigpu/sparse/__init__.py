@@ -9,16 +9,20 @@ from multigpu.sparse.matrix.building import asarray, from_row_blocks
 from multigpu.sparse.matrix.labels import color
 from multigpu.sparse.matrix.pruning import prune
 from multigpu.sparse.matrix.sampling import gather, scatter, sddmm, vdot
+from multigpu.sparse.operators.matrix_free import Operator, operator
+from multigpu.sparse.preconditioners.multigrid.amg import amg
 from multigpu.sparse.preconditioners.preconditioner import Preconditioner, ic0, ilu0, jacobi
 from multigpu.sparse.preconditioners.triangular import TriangularSolver
 from multigpu.sparse.spectral.eigsh import eigsh
 from multigpu.sparse.spectral.svds import svds
 
 __all__ = [
+    "Operator",
     "Preconditioner",
     "Solution",
     "SparseArray",
     "TriangularSolver",
+    "amg",
     "asarray",
     "color",
     "eigsh",
@@ -28,6 +32,7 @@ __all__ = [
     "ic0",
     "ilu0",
     "jacobi",
+    "operator",
     "prune",
     "scatter",
     "sddmm",
@@ -42,13 +47,18 @@ def __dir__() -> list[str]:
 
 
 _ELSEWHERE = {
-    **{name: f'solve(A, b, method="{name}").x' for name in ("cg", "gmres", "bicgstab")},
+    **{
+        name: f'solve(A, b, method="{name}").x'
+        for name in ("cg", "gmres", "bicgstab", "minres", "lsmr")
+    },
     **dict.fromkeys(
-        ("spsolve", "bicg", "cgs", "minres", "lgmres", "qmr", "tfqmr"),
+        ("spsolve", "bicg", "cgs", "lgmres", "qmr", "tfqmr"),
         'solve(A, b, method=...).x, with "cg", "gmres" or "bicgstab"',
     ),
     **dict.fromkeys(("spsolve_triangular", "solve_triangular"), "TriangularSolver(T).solve(b)"),
     **dict.fromkeys(("spilu", "ilu"), "ilu0(A)"),
+    "lsqr": 'solve(A, b, method="lsmr").x',
+    **dict.fromkeys(("LinearOperator", "aslinearoperator"), "operator(rows, shape)"),
     "expm": "expm_multiply(A, b)",
     **dict.fromkeys(("eigh", "lobpcg"), "eigsh(A, k)"),
     "svd": "svds(A, k)",

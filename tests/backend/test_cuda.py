@@ -5,6 +5,8 @@ import pytest
 
 import multigpu as mg
 from multigpu.backend.select import cuda_backend
+from multigpu.backend.sparse_protocol import Csr
+from tests.sparse.matrices import poisson
 from tests.support import backward_error, definite, eps, precise_expm, random, relative_error, wide
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_cluster")]
@@ -189,3 +191,17 @@ def test_fused_paths_need_no_more_memory_than_their_result(cupy, axis):
             call()
         assert field.nbytes <= pool.total_bytes() < 1.05 * field.nbytes
         pool.free_all_blocks()
+
+
+def test_a_sparse_product_follows_the_current_stream(cupy):
+    m = poisson(30)
+    backend, a = cuda_backend(), Csr(*map(cupy.asarray, (m.indptr, m.indices, m.data)), 900)
+    backend.sparse.multiply(a, a)
+    busy = cupy.ones((4096, 4096))
+    busy @ busy, a.data + 1
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        for _ in range(10):  # The values are ready only after these.
+            busy @ busy
+        c = backend.sparse.multiply(a._replace(data=2 * a.data), a)
+        assert abs(backend.sparse.export(c).get() - 2 * m @ m).max() == 0

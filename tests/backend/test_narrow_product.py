@@ -15,5 +15,11 @@ def test_a_step_of_a_recurrence(here, dtype, width, density):
     product = backend.sparse.product(Csr(*parts, 503))
     x, (r, older) = random((503, width), dtype), random((2, 500, width), dtype, 1)
     weights, out = random(width, dtype), here.put(older.copy())
-    product.advance(here.put(x), slice(3, 503), Step(0.5, 3, here.put(r), here.put(weights)), out)
-    assert is_close(out, 0.5 * (a @ x[:200] - 3 * x[3:]) + r * weights - older)
+    rows = random(500, dtype, 2)
+    step = Step(0.5, 3, -1, here.put(r), 2, here.put(weights), here.put(rows))
+    product.advance(given := here.put(x), step, out, given[3:])
+    expected = rows[:, None] * (0.5 * a @ x[:200] + 2 * r * weights) + 3 * x[3:] - older
+    assert is_close(out, expected)
+    out[...] = np.nan
+    product.advance(given, Step(-1), out)
+    assert is_close(out, -a @ x[:200])

@@ -17,6 +17,7 @@ A = scipy.sparse.diags_array([-1, 3, -1], offsets=[-1, 0, 1], shape=(40, 40), dt
         ("a.npz", "--method cg --preconditioner ic0"),
         ("a.mtx", "b.csv --method gmres --preconditioner ilu0"),
         ("a.npy", "b.csv --method bicgstab"),
+        ("a.npz", "--method minres --preconditioner amg"),
     ],
 )
 def test_krylov_methods(command, name, flags):
@@ -30,6 +31,16 @@ def test_krylov_methods(command, name, flags):
     assert report["backward_error"] == pytest.approx(backward_error(A.toarray(), x, b), abs=1e-14)
 
 
+def test_several_right_hand_sides_report_the_worst(command):
+    mg.save("a.npz", A)
+    np.save("b.npy", b := random((40, 2)) * [1, 1e-9])
+    report = json.loads(command("solve a.npz b.npy --method minres -o x.npy --json")[1])
+    errors = [
+        backward_error(A.toarray(), *pair) for pair in zip(np.load("x.npy").T, b.T, strict=True)
+    ]
+    assert report["backward_error"] == pytest.approx(max(errors), abs=1e-14) and max(errors) < 1e-8
+
+
 def test_errors(command):
     mg.save("a.npz", A)
     for flags, expected, message in [
@@ -37,7 +48,6 @@ def test_errors(command):
         ("--method cg --rtol nan", 2, "rtol must be"),
         ("--method cg --assume-a pos", 2, "--assume-a needs --method dense"),
         ("--rtol 1e-3", 2, "--rtol needs --method cg"),
-        ("a.npz --method gmres", 2, "one vector at a time"),
     ]:
         status, out, err = command("solve a.npz -o x.npy", flags)
         assert (status, out, err.count("\n"), Path("x.npy").exists()) == (expected, "", 1, False)

@@ -129,7 +129,7 @@ def test_bad_input_is_refused_before_a_cluster_starts(command, monkeypatch):
 def test_a_failure_leaves_the_old_output(command, monkeypatch):
     np.save("eye.npy", np.eye(N))
     np.save("symmetric.npy", A.real + 1j * A.real)
-    mg.save("lower.mtx", scipy.sparse.tril(A))
+    mg.save("lower.mtx", scipy.sparse.tril(scipy.sparse.csr_array(A)))
     Path("out.npz").write_text("precious")
     monkeypatch.setattr(mg, "eigh", Mock(return_value=(np.full(N, 1.001), np.eye(N))))
     monkeypatch.setattr(mg, "svd", Mock(return_value=(np.eye(N) * 2, np.ones(N), np.eye(N) * 2)))

@@ -118,6 +118,12 @@ def test_by_value(here, ends, which, iterates, method):
     assert (method() == "iteration") == iterates
 
 
+def test_an_iteration_keeps_the_upper_end_too(here, method):
+    a = np.diag(np.r_[0, 0, 1, 1, np.linspace(5, 9, N - 4)])
+    w = mg.eigvalsh(here.put(a), subset_by_value=(0, 1), block=64)
+    assert (mg.to_numpy(w).tolist(), method()) == ([1, 1], "iteration")
+
+
 def test_by_value_keeps_the_upper_end_and_every_copy(place):
     a = np.diag([3.0, 1, 2, 2, 4, 1, 2])
     assert mg.to_numpy(mg.eigvalsh(place.put(a), subset_by_value=(1, 2))).tolist() == [2, 2, 2]

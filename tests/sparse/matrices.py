@@ -1,5 +1,7 @@
 """Sparse matrices to test with, and the ways to hand them over."""
 
+from functools import reduce
+
 import numpy as np
 import scipy.io
 import scipy.sparse
@@ -89,3 +91,29 @@ def block_diagonal(m, a):
     owner, a = np.repeat(range(len(heights)), heights), a.tocoo()
     keep = owner[a.row] == owner[a.col]
     return scipy.sparse.csr_array((a.data[keep], (a.row[keep], a.col[keep])), shape=a.shape)
+
+
+def diffusion(coefficients):
+    """By finite volumes, with a coefficient for each cell and the value zero outside."""
+    padded, a = np.pad(coefficients, 1, "edge"), 0
+    for axis, n in enumerate(coefficients.shape):
+        factors = [scipy.sparse.eye_array(m) for m in coefficients.shape]
+        factors[axis] = scipy.sparse.diags_array([1.0, -1], offsets=[0, -1], shape=(n + 1, n))
+        gradient, inner = reduce(scipy.sparse.kron, factors), [slice(1, -1)] * padded.ndim
+        sides = [padded[(*inner[:axis], x, *inner[axis + 1 :])] for x in np.s_[:-1, 1:]]
+        faces = scipy.sparse.diags_array((2 / (1 / sides[0] + 1 / sides[1])).ravel())
+        a = a + gradient.T @ faces @ gradient
+    return scipy.sparse.csr_array(a)
+
+
+def phased(a, dtype):
+    """Return a Hermitian matrix in this dtype, and the diagonal that made it complex, if it is."""
+    phases = (
+        np.exp(1j * np.arange(a.shape[0])) if np.dtype(dtype).kind == "c" else np.ones(a.shape[0])
+    )
+    d = scipy.sparse.diags_array(phases)
+    return (d @ a @ d.conj()).tocsr().astype(dtype), phases.astype(dtype)
+
+
+def reachable(dtype):
+    return 1e-8 if np.dtype(dtype).char in "dD" else 1e-4

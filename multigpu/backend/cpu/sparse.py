@@ -38,8 +38,8 @@ class Product:
     def __call__(self, x: Array, out: Array) -> None:
         out[...] = self._a @ x
 
-    def advance(self, x: Array, own: slice, step: Step, out: Array) -> None:
-        step.finish(self._a @ x, x[own], out)
+    def advance(self, x: Array, step: Step, out: Array, own: Array = None) -> None:
+        step.finish(self._a @ x, own, out)
 
 
 class Triangular:
@@ -50,6 +50,9 @@ class Triangular:
         out[...] = b
         if out.size:
             _loops().substitute(*self._a[:3], out.reshape(len(out), -1), self._lower)
+
+    def update(self, a: Csr) -> None:
+        self._a = a
 
 
 class CpuSparse:
@@ -62,10 +65,16 @@ class CpuSparse:
     def triangular(self, a: Csr, *, lower: bool) -> Triangular:
         return Triangular(a, lower)
 
-    def vectors(self, dtype: DType) -> Vectors:
+    def largest_products(self, a: Csr, x: Array) -> Array:
+        terms = x[a.indices] if a.data is None else x[a.indices] * a.data
+        out, filled = np.zeros(len(a.indptr) - 1), np.flatnonzero(np.diff(a.indptr))
+        out[filled] = np.maximum.reduceat(terms, a.indptr[filled]) if len(filled) else 0
+        return out
+
+    def vectors(self, dtype: DType, width: int = 1) -> Vectors:
         from multigpu.backend.cpu import vectors
 
-        return vectors.Vectors(dtype)
+        return vectors.Vectors(dtype, width)
 
     def add(self, a: Csr, b: Csr) -> Csr:
         # SciPy's own sum drops zeros.

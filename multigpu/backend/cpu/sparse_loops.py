@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,18 +15,32 @@ Walking a dense row once for each short one would take quadratic time."""
 
 
 @compiled
-def update(y: Array, scale: Any, factor: Any, x: Array) -> None:
-    for i in range(len(y)):
-        y[i] = scale * y[i] + factor * x[i]
+def update(y: Array, scale: Array, factor: Array, x: Array) -> None:
+    """The arrays are flat, and hold as many vectors side by side as there are factors."""
+    width = len(factor)
+    if width == 1:
+        of_y, of_x = scale[0], factor[0]
+        for i in range(len(y)):
+            y[i] = of_y * y[i] + of_x * x[i]
+        return
+    for start in range(0, len(y), width):
+        for j in range(width):
+            y[start + j] = scale[j] * y[start + j] + factor[j] * x[start + j]
 
 
 @partial(compiled, fastmath={"reassoc"})
 def add_dot(x: Array, y: Array, total: Array) -> None:
-    """In the precision of `total`."""
-    value = total[0]
-    for i in range(len(y)):
-        value += total.dtype.type(x[i]).conjugate() * y[i]
-    total[0] = value
+    """In the precision of `total`, which has an entry for each vector."""
+    width = len(total)
+    if width == 1:
+        value = total[0]
+        for i in range(len(y)):
+            value += total.dtype.type(x[i]).conjugate() * y[i]
+        total[0] = value
+        return
+    for start in range(0, len(y), width):
+        for j in range(width):
+            total[j] += total.dtype.type(x[start + j]).conjugate() * y[start + j]
 
 
 @compiled

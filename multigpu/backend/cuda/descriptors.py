@@ -25,7 +25,7 @@ _ALIGNMENT = 16
 
 
 class Descriptor:
-    def __init__(self, address: int, destroy: Callable[[int], None], keeps: object = None) -> None:
+    def __init__(self, address: int, destroy: Callable[[int], None], keeps: Any = None) -> None:
         self.address, self._destroy, self.keeps = address, destroy, keeps
 
     def __del__(self) -> None:

@@ -17,7 +17,6 @@ import numpy as np
 
 from multigpu.backend import taylor
 from multigpu.backend.protocol import DType
-from multigpu.backend.sparse_protocol import RECORDS
 
 DTYPES = tuple(np.dtype(char) for char in "fdFD")
 FULL_LENGTHS = (2, 4, 8)
@@ -25,6 +24,8 @@ FULL_LENGTHS = (2, 4, 8)
 SWEPT_ROWS = 8
 VECTOR_THREADS = REFLECTION_THREADS = 256
 REFLECTOR_THREADS = 1024
+PROJECTED, SUBTRACTED = 16, 1024
+"""One launch takes the inner products with so many vectors of a basis, or so many factors."""
 PANEL_THREADS, PANEL_BLOCKS, PANEL_SOLVED = 256, 128, 256
 OPTIONS = ("--std=c++17",)
 
@@ -68,8 +69,10 @@ def sparse(dtype: DType) -> Program:
     return Program("sparse.cu", dtype)
 
 
+@cache
 def vectors(dtype: DType) -> Program:
-    return _program("vectors.cu", dtype, THREADS=VECTOR_THREADS, RECORDS=RECORDS)
+    sizes = {"PROJECTED": PROJECTED, "SUBTRACTED": SUBTRACTED}
+    return _program("vectors.cu", dtype, THREADS=VECTOR_THREADS, **sizes)
 
 
 @cache
@@ -95,7 +98,8 @@ def hermitian_tile(dtype: DType) -> tuple[int, int]:
 
 @cache
 def narrow_product(dtype: DType) -> Program:
-    return _program("narrow_product.cu", dtype, THREADS=VECTOR_THREADS)
+    staged = VECTOR_THREADS * (4 if dtype.itemsize == 16 else 8)
+    return _program("narrow_product.cu", dtype, THREADS=VECTOR_THREADS, STAGED=staged)
 
 
 @cache

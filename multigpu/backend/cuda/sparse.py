@@ -53,8 +53,16 @@ class CudaSparse:
     def triangular(self, a: Csr, *, lower: bool) -> Triangular:
         return Triangular(self._handle, a, lower)
 
-    def vectors(self, dtype: DType) -> Vectors:
-        return Vectors(dtype)
+    def vectors(self, dtype: DType, width: int = 1) -> Vectors:
+        return Vectors(dtype, width)
+
+    def largest_products(self, a: Csr, x: Array) -> Array:
+        out = cupy.empty(rows := len(a.indptr) - 1)
+        if rows:
+            lanes = min(32, 1 << (len(a.indices) // rows // 2).bit_length())
+            largest = kernel(programs.sparse(programs.DTYPES[1]), "largest_products")
+            largest((-(-rows * lanes // 256),), (256,), (*a[:3], x, out, rows, lanes))
+        return out
 
     def add(self, a: Csr, b: Csr) -> Csr:
         if not (len(a.data) and len(b.data)):
@@ -81,6 +89,8 @@ class CudaSparse:
         left, right = self.export(a), self.export(b)
         # Our rows are always sorted, and CuPy would compile for seconds to check that.
         left.has_canonical_format = right.has_canonical_format = True
+        # CuPy leaves this routine on whichever stream its handle last had.
+        cusparse.set_stream(cupy.cuda.Device().cusparse_handle, cupy.cuda.get_current_stream().ptr)
         c = spgemm(left, right)
         return Csr(c.indptr, c.indices, c.data, b.width)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,8 @@ from multigpu.backend.sparse_protocol import Csr, Step
 
 _SHORT_ROW, _SHORT_ON_AVERAGE = 256, 48
 _THREADS, _PACKET_BYTES = programs.VECTOR_THREADS, 16
+_ADDED_BY_A_THREAD = 2048
+_pack, _STEP = struct.Struct("9Q3q4d").pack, np.dtype("V128")
 _MOST_COLUMNS = 16 * (2**16 - 1)
 """Before CUDA 13.1 update 1, cuSPARSE can leave zeros in a product that has more."""
 
@@ -31,11 +34,15 @@ class Product:
         return descriptors.sparse(self.matrix)
 
     @cached_property
-    def has_short_rows(self) -> bool:
+    def _longest_row(self) -> int:
+        """It is 0 for BSR, which has a kernel of its own."""
         a = self.matrix
-        if a.blocksize or not 0 < len(a.data) <= _SHORT_ON_AVERAGE * a.height:
-            return False
-        return int(cupy.diff(a.indptr).max()) <= _SHORT_ROW
+        return 0 if a.blocksize or not len(a.data) else int(cupy.diff(a.indptr).max())
+
+    @cached_property
+    def has_short_rows(self) -> bool:
+        few = len(self.matrix.data) <= _SHORT_ON_AVERAGE * self.matrix.height
+        return few and 0 < self._longest_row <= _SHORT_ROW
 
     def __call__(self, x: Array, out: Array) -> None:
         a, x, out = self.matrix, descriptors.flat(x), descriptors.flat(out)
@@ -45,34 +52,46 @@ class Product:
             arguments = *a[:3], *a.blocksize, x, out, len(out), out.size // len(out)
             multiply = kernel(programs.sparse(a.dtype), "multiply_blocks")
             multiply((-(-out.size // 256),), (256,), arguments)
-        elif self._is_narrow(out):
-            self._by_kernel(x, out)
+        elif out.ndim > 1 and self._is_narrow(out):
+            self._by_kernel(x, Step(), out)
         elif out.size // len(out) <= _MOST_COLUMNS:
             self._by_cusparse(x, out)
         else:
             for j in range(0, out.shape[1], _MOST_COLUMNS):
                 self._by_cusparse(x[:, j : j + _MOST_COLUMNS], out[:, j : j + _MOST_COLUMNS])
 
-    def advance(self, x: Array, own: slice, step: Step, out: Array) -> None:
+    def advance(self, x: Array, step: Step, out: Array, own: Array = None) -> None:
         if self._is_narrow(out):
-            self._by_kernel(x, out, x[own], step)
-        else:
+            self._by_kernel(x, step, out, own)
+        elif out.size:
             self(x, product := cupy.empty_like(out))
-            step.finish(product, x[own], out)
+            step.finish(product, own, out)
 
     def _is_narrow(self, out: Array) -> bool:
-        return out.ndim == 2 and out.shape[1] <= _THREADS and self.has_short_rows
+        """One thread adds up a row. For several vectors it also loads all its factors."""
+        if out.size == len(out):
+            return 0 < self._longest_row <= _ADDED_BY_A_THREAD
+        return out.shape[1] <= _THREADS and 0 < self._longest_row <= _SHORT_ROW
 
-    def _by_kernel(self, x: Array, out: Array, own: Array = None, step: Step | None = None) -> None:
-        real, (rows, width) = np.finfo(x.dtype).dtype.type, out.shape
-        scale, centre, r, weights = step or (1, 0, None, None)
-        addresses = [each.data.ptr for each in (x, out, own, r, weights) if each is not None]
-        packed = not any(size % _PACKET_BYTES for size in (width * x.itemsize, *addresses))
-        packets = width * x.itemsize // _PACKET_BYTES if packed else width
-        multiply = kernel(programs.narrow_product(x.dtype), "in_packets" if packed else "singly")
-        arguments = *self.matrix[:3], x, out, rows, packets, own, r, weights
-        blocks = -(-rows // (_THREADS // packets))
-        multiply((blocks,), (_THREADS,), (*arguments, real(scale), real(centre)))
+    def _by_kernel(self, x: Array, step: Step, out: Array, own: Array = None) -> None:
+        a, rows, program = self.matrix, len(out), programs.narrow_product(x.dtype)
+        given = x, own if step.own else None, step.r, step.weights, step.rows, out
+        addresses, width = [0 if v is None else v.data.ptr for v in given], out.size // rows
+        if width == 1:  # A block's rows should fill its shared memory about once.
+            name, packets = "one_vector", 1
+            height = min(max(program.macro("STAGED") * rows // len(a.data), 1), _THREADS)
+        else:
+            sizes = width * x.itemsize, *addresses[:4], addresses[5]
+            packed = not any(size % _PACKET_BYTES for size in sizes)
+            name, packets = (
+                ("in_packets", sizes[0] // _PACKET_BYTES) if packed else ("singly", width)
+            )
+            height = _THREADS // packets
+        shape, numbers = (rows, packets, height), (step.scale, step.own, step.older, step.weight)
+        packed_step = _pack(*(v.data.ptr for v in a[:3]), *addresses, *shape, *numbers)
+        kernel(program, name)(
+            (-(-rows // height),), (_THREADS,), (np.frombuffer(packed_step, _STEP),)
+        )
 
     def _by_cusparse(self, x: Array, out: Array) -> None:
         x = descriptors.aligned(x)

@@ -11,6 +11,8 @@ from multigpu.backend.cuda.descriptors import DEFAULT, PLAIN, TYPE, Descriptor, 
 from multigpu.backend.protocol import Array
 from multigpu.backend.sparse_protocol import Csr
 
+_ALL_VALUES = 0
+
 
 class Triangular:
     """An analysis serves one number of right-hand sides. Those for one and the latest are kept."""
@@ -28,6 +30,11 @@ class Triangular:
             self._analyses[b.ndim] = _Analysis(self._handle(), self._a, self._lower, b, out)
         self._analyses[b.ndim].solve(self._handle(), b, out)
 
+    def update(self, a: Csr) -> None:
+        self._a = a
+        for analysis in self._analyses.values():
+            analysis.update(self._handle(), a.data)
+
 
 class _Analysis:
     def __init__(self, handle: int, a: Csr, lower: bool, b: Array, out: Array) -> None:
@@ -37,9 +44,10 @@ class _Analysis:
             getattr(cusparse, f"{name}_{step}")
             for step in ("create_descr", "destroy_descr", "buffer_size", "analysis", "solve")
         )
+        self._update = getattr(cusparse, f"{name}_update_matrix")
         self._point = cusparse.dn_vec_set_values if vector else cusparse.dn_mat_set_values
 
-        matrix = descriptors.sparse(a)
+        matrix = self._matrix = descriptors.sparse(a)
         fill = np.array(cusparse.FillMode.LOWER if lower else cusparse.FillMode.UPPER, np.int32)
         attribute = cusparse.SpMatAttribute.FILL_MODE
         cusparse.sp_mat_set_attribute(matrix.address, attribute, fill.ctypes.data, fill.nbytes)
@@ -51,6 +59,13 @@ class _Analysis:
         self._workspace = descriptors.workspace(size(handle, *self._arguments))
         analyse(handle, *self._arguments, self._workspace.ptr)
         self._last_use = cupy.cuda.Event(disable_timing=True)
+
+    def update(self, handle: int, values: Array) -> None:
+        cupy.cuda.get_current_stream().wait_event(self._last_use)
+        cusparse.sp_mat_set_values(self._matrix.address, values.data.ptr)
+        self._matrix.keeps = self._matrix.keeps._replace(data=values)
+        self._update(handle, self._state.address, values.data.ptr, _ALL_VALUES)
+        cupy.cuda.get_current_stream().record(self._last_use)
 
     def solve(self, handle: int, b: Array, out: Array) -> None:
         stream = cupy.cuda.get_current_stream()

@@ -40,6 +40,8 @@ _WIDEST_SHARE = 1 / 12
 """A block of more than this share of the order is no quicker than the whole decomposition."""
 _FIRST_COUNT = 24
 _LEAST_PRODUCTS = 200
+_VALUE_EPSILONS = 16
+"""A converged Ritz value is within about so many epsilons of the matrix's norm."""
 _FACTORIZATIONS, _STEPS_WITH_FACTORS = 12, 100
 
 
@@ -77,9 +79,21 @@ def solve(grid: Grid, given: Tiled, subset: Subset, vectors: bool) -> Spectrum:
         found = search.covering(subset.shifted(round(np.log2(scale))))
     assert found
     values, x = rescaled(found.values, 1, scale, grid.dtype), found.vectors[0]
+    if isinstance(subset, ByValue):
+        values = _snapped(values, subset, search.accuracy / scale)
     these = slice(*subset.among(values))
     v = search.a.right.as_matrix(x[:, these]) if vectors else None
     return Spectrum(values[these], v, "iteration")
+
+
+def _snapped(values: Array, subset: ByValue, accuracy: float) -> Array:
+    """Put each value that cannot be told from an end of the subset on that end."""
+    for end in subset if subset.high - subset.low > 2 * accuracy else ():
+        near = abs(values.astype(np.float64) - end) <= accuracy
+        if near.any():
+            rounded = values.dtype.type(end)
+            values[near] = rounded if float(rounded) <= end else np.nextafter(rounded, -np.inf)
+    return values
 
 
 def _given_up(grid: Grid) -> Exception:
@@ -93,6 +107,7 @@ class _Search:
         self._blocks = Blocks(grid.backend, grid.world, grid.dtype)
         with grid.task("eigh", "survey"):
             self._survey = Survey.of(self._blocks, self.a)
+        self.accuracy = _VALUE_EPSILONS * self._blocks.eps * self._survey.norm
 
     def covering(self, subset: ByValue) -> Solution:
         """Ask for ever more eigenvalues from the nearer end, until one lies beyond the subset."""

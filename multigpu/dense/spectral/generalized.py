@@ -54,7 +54,7 @@ def _inaccurate(error: float, batch_index: tuple[int, ...] = ()) -> ConvergenceE
     )
 
 
-def mass_factor(grid: Grid, b: Tiled) -> Triangles:
+def _mass_factor(grid: Grid, b: Tiled) -> Triangles:
     try:
         return cholesky.factor(grid, b)
     except NotPositiveDefiniteError as error:
@@ -65,7 +65,7 @@ def solve(
     solver: Solver, grid: Grid, a: Tiled, b: Tiled, subset: Subset, vectors: bool
 ) -> Spectrum:
     (copy, of_b, _), n = in_range(read(grid, b, "C", name="b")), a.shape[0]
-    factor = mass_factor(grid, copy)
+    factor = _mass_factor(grid, copy)
     copy, of_a, _ = in_range(read(grid, a, "C"))
     for trans in ("N", "C"):  # L^-1 (L^-1 A)^H
         copy = _divided(factor, Term(copy, trans=trans), "N")

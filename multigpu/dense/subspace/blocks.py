@@ -64,6 +64,11 @@ class Blocks:
         """Return the 2-norm of each column, on the host."""
         return np.sqrt(self.communicator.allreduce(self.backend.sizes(x)[1].copy()))
 
+    def largest(self, x: Array) -> float:
+        """Return the largest modulus of all ranks' entries."""
+        own = np.array([self.backend.sizes(x)[2].max(initial=0)], np.float64)
+        return float(self.communicator.allreduce(own, largest=True)[0])
+
     def is_below(self, c: Array, limit: float) -> bool:
         """Whether a small matrix's 1-norm is at most `limit`, by the first rank's reckoning."""
         norm = self.small.sizes(c)[0].max(keepdims=True)

@@ -27,6 +27,7 @@ _LEAST_STEPS = 3
 _ROUNDING, _NEAR_ROUNDING = 64, 1000
 """A residual of so many epsilons is only rounding error, and of so many, it may be."""
 _REBUILDS = 2
+_WORST_SKEW = 0.01
 
 
 class _Pending(NamedTuple):
@@ -57,13 +58,15 @@ class Davidson:
         self.precondition: Callable[[Array], Array] | None = None
         self.inverts = False
         """Whether that is the exact inverse of the matrix, shifted beyond the wanted end."""
+        self.condition = 1.0
+        """That of the mass matrix."""
         self.widest = 0
         """The block may grow to this width."""
         self.goes_on, self.products = True, 0
         """`products` counts single vectors."""
         self.residuals: list[float] = []
         """The largest relative residual of the wanted pairs, after each step."""
-        self._blocks, self._rtol, self._a = projection.blocks, rtol, projection.operator
+        self._blocks, self.rtol, self._a = projection.blocks, rtol, projection.operator
         self._block = wanted.block(self._a.tuning)
         self._pending: _Pending | None = None
         self._solution: Solution | None = None
@@ -92,7 +95,7 @@ class Davidson:
         needed, awaited = self._judge(residuals, errors)
         self._needed, communicator = self._window[needed], self._blocks.communicator
         self.residuals.append(float(errors[needed | awaited].max()))
-        curve = None if communicator.rank else Curve.of(self.residuals, self._rtol)
+        curve = None if communicator.rank else Curve.of(self.residuals, self.rtol)
         communicator.progress.report(curve=curve)
         self._decide(_Pending(residuals.vectors, self._worst(errors), awaited))
 
@@ -109,8 +112,9 @@ class Davidson:
         solution = self.solution()
         # A mass matrix's condition enters the inner products themselves.
         rounding = self._blocks.eps * max(_ROUNDING, self._a.rows.size**0.5)
-        skew = max(32 * rounding, self._rtol) if self.projection.mass else slack * rounding
-        return solution.residual <= slack * self._rtol and solution.skew <= skew
+        slack_of_mass = self.projection.mass and max(32, self.condition / 16)
+        skew = max(min((slack_of_mass or slack) * rounding, _WORST_SKEW), self.rtol)
+        return solution.residual <= slack * self.rtol and solution.skew <= skew
 
     def _widen_bounds(self) -> None:
         least, most = self.projection.values[[0, -1]]
@@ -128,16 +132,16 @@ class Davidson:
         candidates = np.zeros(len(values), bool)
         candidates[wanted.ends(wanted.k, len(values))] = True
         if not (wanted.lowest and wanted.highest):
-            return candidates, candidates & (errors > self._rtol)
+            return candidates, candidates & (errors > self.rtol)
         needed = np.zeros(len(values), bool)
         needed[np.argsort(-abs(values), kind="stable")[: wanted.k]] = True
         # A slower vector at the other end may yet overtake one that has converged.
         rivals = candidates & (abs(values) + 4 * residuals.radii > abs(values[needed]).min())
-        return needed, (needed | rivals) & (errors > self._rtol)
+        return needed, (needed | rivals) & (errors > self.rtol)
 
     def _worst(self, errors: Array) -> Array:
         """Choose the vectors that have not converged, and as many more as a product takes free."""
-        grain, count = self._a.tuning.grain, max(1, int((errors > self._rtol).sum()))
+        grain, count = self._a.tuning.grain, max(1, int((errors > self.rtol).sum()))
         chosen = np.zeros(len(errors), bool)
         chosen[np.argsort(-errors, kind="stable")[: count + -count % grain]] = True
         return chosen
@@ -208,12 +212,17 @@ class Davidson:
             values[cut] if wanted.lowest else spectrum.low,
             values[-1 - cut] if wanted.highest else spectrum.high,
         )
-        gain = min(a.tuning.gain, 1 + math.log(self.residuals[-1] / max(self._rtol, 1e-20)))
+        gain = min(a.tuning.gain, 1 + math.log(self.residuals[-1] / max(self.rtol, 1e-20)))
         recurrence = recurrence_for(a, values[which], slowest, unwanted, spectrum, max(gain, 1))
-        if not recurrence:
-            return r
-        self.products += len(recurrence.weights) * len(self._window)
-        return a.filtered(r, recurrence)
+        while recurrence and (steps := len(recurrence.weights)):
+            self.products += steps * len(self._window)
+            with np.errstate(all="ignore"):
+                y = a.filtered(r, recurrence)
+                if (self._blocks.lengths(y) < np.finfo(a.dtype).max ** 0.45).all():
+                    return y
+            # An eigenvalue lies far beyond the bounds. A lower degree finds it without overflow.
+            recurrence = recurrence._replace(weights=recurrence.weights[: steps // 4])
+        return r
 
     def _make_room(self, which: Array) -> None:
         """Restart if the basis is full, and remember the vectors that are about to be improved."""

@@ -33,8 +33,8 @@ class Recurrence(NamedTuple):
         """`r` may have further columns, of zeros."""
         weights = np.zeros((len(self.weights), r.shape[1]), r.dtype)
         weights[:, : self.weights.shape[1]] = self.weights
-        constants = float(2 / self.radius), float(self.centre)
-        return [Step(*constants, r, row) for row in backend.asarray(weights)]
+        scale, own = float(2 / self.radius), float(-2 * self.centre / self.radius)
+        return [Step(scale, own, -1, r, weights=row) for row in backend.asarray(weights)]
 
 
 class Tuning(NamedTuple):
@@ -58,6 +58,10 @@ class Operator(ABC):
     @abstractmethod
     def multiply(self, x: Array, *, adjoint: bool = False) -> Array:
         """Return A x or A^H x, as a new C-contiguous array."""
+
+    def diagonal(self) -> Array | None:
+        """Return this rank's part of a square matrix's diagonal, if that is at hand."""
+        return None
 
     def filter_dtype(self, centre: float, radius: float) -> DType:
         """Return the dtype in which a recurrence with this centre and radius would run."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from multigpu.backend.entries import IN_RANGE, first_not_finite, scales_for
 from multigpu.backend.protocol import Array
+from multigpu.backend.select import to_host
 from multigpu.dense.blas.combination import combine
 from multigpu.dense.blas.product import multiply
 from multigpu.dense.context import Context
@@ -135,6 +136,19 @@ class TileOperator(Operator):
                 self._survey(name)
                 return self._product(x, adjoint)
         return y
+
+    def diagonal(self) -> Array:
+        whole, rows, columns = (
+            np.zeros(self.rows.size, self.dtype),
+            self._tiling.rows,
+            self._tiling.columns,
+        )
+        for i, j in self._own:
+            first, last = max(rows[i], columns[j]), min(rows[i + 1], columns[j + 1])
+            if first < last:
+                whole[first:last] = to_host(self._tile(i, j).diagonal(rows[i] - columns[j]))
+        own = self.right.axis.indices(self._grid.rank)
+        return self._grid.world.allreduce(whole)[own] * self.scale
 
     def _product(self, x: Array, adjoint: bool) -> Array:
         source, target = (self.left, self.right) if adjoint else (self.right, self.left)

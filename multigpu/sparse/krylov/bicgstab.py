@@ -28,7 +28,7 @@ class Bicgstab:
             omega = space.conj(overlap) / length
             space.combine((ONE, x), (omega, z), out=x)
             squared_norm, following = space.combine((ONE, r), (-omega, t), out=r, dots=[r, shadow])
-            if not history.goes_on(squared_norm):
+            if not history.goes_on(space.vectors, squared_norm):
                 return
 
             # p = r + beta (p - omega v). If rho is zero, r's coefficient is NaN and halts the run.

@@ -21,7 +21,7 @@ class Cg:
             alpha = rho / curvature
             space.combine((ONE, x), (alpha, p), out=x)
             (squared_norm,) = space.combine((ONE, r), (-alpha, q), out=r, dots=[r])
-            if not history.goes_on(squared_norm):
+            if not history.goes_on(space.vectors, squared_norm):
                 return
             # p = z + beta p, for z = M^-1 r
             z = space.precondition(r, out=q)

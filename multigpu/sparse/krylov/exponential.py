@@ -5,28 +5,28 @@ Al-Mohy and Higham, "Computing the action of the matrix exponential", SIAM J. Sc
 
 from __future__ import annotations
 
-import cmath
 import math
-from numbers import Complex
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from multigpu.backend.exponents import shift_in_place
-from multigpu.backend.protocol import Array
+from multigpu.backend.protocol import Array, DType
 from multigpu.backend.reducing import nearby
-from multigpu.backend.select import to_host
+from multigpu.backend.select import is_cupy, to_host
 from multigpu.backend.sparse_protocol import Csr, Ratio
 from multigpu.errors import overflow
 from multigpu.runtime.data.operands import common_dtype
 from multigpu.runtime.execution.plan import Plan
-from multigpu.sparse.krylov import looping
-from multigpu.sparse.krylov.space import ONE, Space
+from multigpu.sparse.krylov.space import ONE, CsrSpace, OperatorSpace, Space, space_for
 from multigpu.sparse.matrix import csr, moving
-from multigpu.sparse.matrix.array import square
-from multigpu.sparse.matrix.block import Block, check_finite
-from multigpu.sparse.matrix.placing import executor_for, one_block_each, placed
+from multigpu.sparse.matrix.block import check_finite
 from multigpu.sparse.matrix.shapes import sides
+from multigpu.sparse.operators import looping
+from multigpu.sparse.operators.operands import executor_among, linear
+from multigpu.sparse.operators.rank import Part, Rank
 
 _RADII = dict(
     zip(
@@ -43,19 +43,23 @@ _GROWTH, _SPANNING_STEPS = 30, 64
 """A step may scale by e^30, which fits any dtype, and 64 such steps span the widest range."""
 _MOST_PRODUCTS = 10**8
 _TERMS_BETWEEN_LOOKS = 4
+_SPARE_TERMS = 12
+"""Without a bound on the norm, a series must be seen to converge, which may take so many more."""
 
 
-def expm_multiply(A: Any, b: Any, *, t: complex = 1.0) -> Array:
+def expm_multiply(A: Any, b: Any, *, t: Any = 1.0) -> Array:
     """Compute ``expm(t * A) @ b`` without forming the exponential.
 
     It takes about 5.6 products with A for each unit of the norm of t A.
 
     Parameters
     ----------
-    A : sparse (n, n)
+    A : (n, n)
+        Anything that `solve` takes.
     b : (n,) or (n, k)
     t
-        A real or complex number.
+        A real or complex number, or a sequence of them. That gives a result for each, on a new
+        first axis, and times in one direction from 0 cost about as much as the last alone.
 
     Raises
     ------
@@ -67,63 +71,117 @@ def expm_multiply(A: Any, b: Any, *, t: complex = 1.0) -> Array:
     >>> import multigpu as mg, scipy.sparse
     >>> mg.sparse.expm_multiply(scipy.sparse.csr_array([[0, 1], [0, 0]]), [1, 1], t=2)
     array([3., 1.])
+    >>> mg.sparse.expm_multiply([[0, 1], [0, 0]], [1, 1], t=[0, -1])
+    array([[1., 1.],
+           [0., 1.]])
     """
-    matrix = square(A, "A")
-    b = sides(matrix.shape, b, "b")
-    if not isinstance(t, Complex) or not cmath.isfinite(t):
-        raise ValueError(f"t must be one finite number, not {t!r}")
-    time = complex(t) if np.iscomplexobj(t) else complex(t).real
-    executor, dtype = executor_for(matrix, b), common_dtype(matrix, b, time)
+    given = float(t) if isinstance(t, Real) else to_host(t) if is_cupy(t) else t
+    a, times = linear(A, "A").square(), np.asarray(given)
+    b = sides(a.shape, b, "b")
+    if times.ndim > 1 or times.dtype.kind not in "biufc" or not np.isfinite(times).all():
+        raise ValueError(f"t must be one finite number or a sequence of them, not {t!r}")
+    times = times.astype(complex if times.dtype.kind == "c" else float)
+    executor, dtype = executor_among([a], b), common_dtype(a, b, times.dtype.type().item())
 
     def build(plan: Plan) -> Array:
-        a = one_block_each(plan, placed(plan, executor, matrix))
-        rows = moving.deal(plan, b, a.edges, a.homes(plan))
-        return looping.run(plan, executor, a, _propagate, [rows], time, b.shape, dtype)[0]
+        layout, parts = a.place(plan, executor)
+        layout.reserve(plan, (times.size + 4) * math.prod(b.shape[1:]) * dtype.itemsize)
+        each = [parts, moving.deal(plan, b, layout.edges, layout.homes)]
+        results = [((*zip(times.shape), *moving.chunks_of(b.shape, layout.edges)), dtype)]
+        iteration = partial(_at_times, times)
+        return looping.run(plan, executor, layout, dtype, iteration, each, results)[0][0]
 
     return executor.run("expm_multiply", build)
 
 
-def _propagate(space: Space, block: Block, rows: moving.Rows, t: complex) -> tuple[Array, None]:
-    total = moving.side_by_side(space.backend, rows, space.dtype).copy(order="C")
-    check_finite("b", total, block.rows.start)
-    if not total.size:
-        return total, None
-    # Only the product t A need be in range, and the size of b is carried apart.
-    half = (shift := space.normalize_matrix()) // 2
-    t = t * 2.0**-half * 2.0 ** (half - shift)
-    mean, shifted = _without_mean(space, block)
-    degree, steps = _degree_and_steps(space, shifted, abs(t))
-    steps = max(steps, math.ceil(min(abs((t * mean).real) / _GROWTH, _SPANNING_STEPS)))
-    space.use(shifted)
-    term, following = space.vector(total.shape[1:]), space.vector(total.shape[1:])
-    factor, unit = Ratio(np.exp(t * mean / steps).item()), np.finfo(space.dtype).eps / 2
-    shifts = space.normalize(total)
-    for _ in range(steps):
-        # total = e^(t mean / steps) sum over j of (t B / steps)^j total / j!
+def _at_times(times: Array, rank: Rank, part: Part, rows: moving.Rows) -> tuple[list[Array], None]:
+    """Each time is reached from the one before it on its ray from 0, never by going back."""
+    space, b = space_for(rank, part), moving.side_by_side(rank.backend, rows, rank.dtype)
+    check_finite("b", b, rank.rows.start)
+    out, flat = rank.backend.xp.empty((times.size, *b.shape), b.dtype), times.ravel()
+    if out.size:
+        series = _Series(space, b.shape[1:], float(abs(flat).max()))
+        rays = np.round(np.angle(flat), 12)
+        for ray in np.unique(rays):
+            total, reached, these = b.copy(order="C"), 0.0, np.flatnonzero(rays == ray)
+            shifts = space.normalize(total)
+            for i in these[np.argsort(abs(flat[these]))].tolist():
+                shifts, reached = (
+                    shifts + series.advance(total, (flat[i] - reached).item()),
+                    flat[i],
+                )
+                out[i] = total
+                shift_in_place(rank.backend.xp, out[i], -shifts)
+                if not np.isfinite(space.largest(out[i])).all():
+                    raise overflow("expm(t A) b", space.dtype)
+    return [out.reshape(times.shape + b.shape)], None
+
+
+class _Series:
+    """A is `mean` I + B. `roots[p]` bounds the p-th root of the norm of B^p, or estimates it."""
+
+    def __init__(self, space: Space, sides: tuple[int, ...], longest: float) -> None:
+        # Only the product t A need be in range, and the size of b is carried apart.
+        self._space, self._shift, self._mean = space, space.normalize_matrix(), 0.0
+        if isinstance(space, CsrSpace):
+            self._mean, rest = _without_mean(space)
+            self._roots = _bounds(space, rest, self._scaled(longest).real)
+            space.use(rest)
+        elif isinstance(space, OperatorSpace):
+            self._mean, self._roots = _estimates(space)
+        _degree_and_steps(self._roots, self._scaled(longest).real, space.dtype)
+        self._terms = space.vector(sides), space.vector(sides)
+
+    def _scaled(self, t: complex) -> complex:
+        return t * 2.0 ** -(self._shift // 2) * 2.0 ** (self._shift // 2 - self._shift)
+
+    def advance(self, total: Array, t: complex) -> Array:
+        """Multiply by expm(t A), and by the powers of two that keep it near 1, which it returns."""
+        space, left, shifts = self._space, self._scaled(t), 0
+        while left:
+            degree, steps = _degree_and_steps(self._roots, abs(left), space.dtype)
+            steps = max(
+                steps, math.ceil(min(abs((left * self._mean).real) / _GROWTH, _SPANNING_STEPS))
+            )
+            whole, left = left, 0
+            for done in range(steps):
+                before = None if isinstance(space, CsrSpace) else total.copy()
+                if not self._step(total, whole / steps, degree) and before is not None:
+                    # The norm was only an estimate, and has proved too low.
+                    total[...], left = before, whole * (steps - done) / steps
+                    self._roots = [2 * root or 1 / abs(whole) for root in self._roots]
+                    break
+                shifts = shifts + space.normalize(total)
+                space.rank.report()
+        return shifts
+
+    def _step(self, total: Array, t: complex, degree: int) -> bool:
+        """Set total = e^(t mean) sum over j of (t B)^j total / j!, from a total of about 1.
+
+        Returns whether the terms were seen to vanish, and were never large enough to cancel badly.
+        """
+        space, (term, following), unit = self._space, self._terms, np.finfo(total.dtype).eps / 2
+        vanished, largest = False, 0.0
         space.combine((ONE, total), out=term)
-        for j in range(1, degree + 1):
+        for j in range(1, degree + 1 + _SPARE_TERMS * isinstance(space, OperatorSpace)):
             space.multiply(term, out=following)
-            space.combine((Ratio(t / steps / j), following), out=following)
+            space.combine((Ratio(t / j), following), out=following)
             space.combine((ONE, total), (ONE, following), out=total)
             term, following = following, term
             if j % _TERMS_BETWEEN_LOOKS == 0:
                 last, before, whole = space.largest(term, following, total)
-                if (last + before <= unit * whole).all():
+                largest = max(largest, np.max(last))
+                if vanished := bool((last + before <= unit * whole).all()):
                     break
-        space.combine((factor, total), out=total)
+        space.combine((Ratio(np.exp(t * self._mean).item()), total), out=total)
         if space.vectors.read()[1]:
             raise overflow("expm(t A) b", space.dtype)
-        shifts = shifts + space.normalize(total)
-        space.report()
-    shift_in_place(space.backend.xp, total, -shifts)
-    if not np.isfinite(space.largest(total)).all():
-        raise overflow("expm(t A) b", space.dtype)
-    return total, None
+        return vanished and largest <= math.exp(_RADII[_highest_degree(total.dtype)])
 
 
-def _without_mean(space: Space, block: Block) -> tuple[complex, Csr]:
+def _without_mean(space: CsrSpace) -> tuple[Any, Csr]:
     """Split A into mean I + B, where B has zero trace, and so tends to have a smaller norm."""
-    xp, a = space.backend.xp, csr.unblocked(space.matrix)
+    xp, a, block = space.backend.xp, csr.unblocked(space.matrix), space.part.block
     indptr, indices, data = nearby(a.indptr, a.indices, a.data)
     diagonal = csr.diagonal(Csr(indptr, indices - block.below, data, a.width))
     share = diagonal.astype(np.result_type(a.dtype, np.float64)) / block.width
@@ -134,27 +192,53 @@ def _without_mean(space: Space, block: Block) -> tuple[complex, Csr]:
     )
 
 
-def _degree_and_steps(space: Space, a: Csr, t: float) -> tuple[int, int]:
-    """Return the cheapest degree and number of steps that are accurate enough.
-
-    The infinity norm of |A|^p bounds that of A^p, and p products give it exactly.
-    """
+def _bounds(space: CsrSpace, a: Csr, t: float) -> list[float]:
+    """The infinity norm of |A|^p bounds that of A^p, and p products give it exactly."""
     space.use(a._replace(data=abs(a.data)))
-    x, y, logs = space.vector(), space.vector(), [0.0]
+    x, y, logs, roots = space.vector(), space.vector(), [0.0], [math.nan]
     x.fill(1)
-    roots = [math.nan]  # roots[p] bounds |A^p|^(1/p) t.
     for p in range(1, _POWERS + 2):
         space.multiply(x, out=y)
         (size,) = space.largest(y)
         logs.append(logs[-1] + np.log(size))
-        roots.append(float(np.exp(logs[-1] / p)) * t)
-        if p == 1 and roots[1] <= _WORTH_POWERS:
+        roots.append(float(np.exp(logs[-1] / p)))
+        if p == 1 and roots[1] * t <= _WORTH_POWERS:
             break
         x[:] = y / float(size or 1)
+    return roots
 
+
+def _estimates(space: OperatorSpace) -> tuple[Any, list[float]]:
+    """Take off a random vector's estimate of the mean eigenvalue, and return it.
+
+    Also returns the most that the vector then grows in a few steps of the power method.
+    """
+    x, y, largest = space.vector(), space.vector(), 0.0
+    x[:] = space.backend.asarray(
+        np.random.default_rng(space.communicator.rank).uniform(-1, 1, len(x))
+    )
+    over, under = (
+        to_host(z.over[0])[0] for z in (*space.multiply(x, out=y, dots=[x]), space.dot(x, x))
+    )
+    space.mean = space.dtype.type(over / under).item()
+    for _ in range(_POWERS):
+        space.multiply(x, out=y)
+        if (size := float(space.largest(y)[0])) == math.inf:
+            raise ValueError("the product with A holds NaN or infinity")
+        x[:], largest = y / (size or 1), max(largest, size)
+    return space.mean, [math.nan, largest]
+
+
+def _highest_degree(dtype: DType) -> int:
+    return max(_RADII) if dtype.char in "dD" else _SINGLE_DEGREE
+
+
+def _degree_and_steps(roots: list[float], t: float, dtype: DType) -> tuple[int, int]:
+    """Return the cheapest degree and number of steps that are accurate enough."""
+    roots = [root * t for root in roots]
     choices = []
     for degree, radius in _RADII.items():
-        if degree <= _SINGLE_DEGREE or space.dtype.char in "dD":
+        if degree <= _highest_degree(dtype):
             valid = (p for p in range(2, len(roots) - 1) if p * (p - 1) <= degree + 1)
             norm = min([roots[1], *(max(roots[p : p + 2]) for p in valid)])
             steps = max(1.0, np.ceil(norm / radius))

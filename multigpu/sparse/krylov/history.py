@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
 
-from multigpu.backend.sparse_protocol import Ratio
+import numpy as np
+
+from multigpu.backend.protocol import Array
+from multigpu.backend.sparse_protocol import Ratio, Vectors
 from multigpu.runtime.monitoring.telemetry import Curve
-from multigpu.sparse.krylov.space import Space
+from multigpu.sparse.operators.rank import Rank
 
 _STEPS_AHEAD = {"cpu": 1, "cuda": 8}
 """How many iterations the host queues before it waits for the device's residuals."""
@@ -16,12 +18,22 @@ _CURVE_SECONDS = 0.2
 
 
 class History:
-    def __init__(self, space: Space, norm: float, rtol: float, maxiter: int) -> None:
-        self._space, self._norm, self._rtol, self._maxiter = space, norm, rtol, maxiter
-        self.enough, self.ahead = norm * rtol, _STEPS_AHEAD[space.backend.name]
+    """It follows several right-hand sides, whose `norms` are on the host."""
+
+    def __init__(self, rank: Rank, norms: Array, rtol: float, maxiter: int, quick: bool) -> None:
+        """Unless iterations are `quick`, waiting for each costs less than queueing too many."""
+        self._rank, self._rtol, self._maxiter = rank, rtol, maxiter
+        self.enough, self._norms = norms * rtol, np.where(norms, norms, 1)
+        self.ahead = _STEPS_AHEAD[rank.backend.name] if quick else 1
+        self.latest = np.zeros(len(norms))
+        """Each residual's norm, relative to that of its right-hand side."""
         self.residuals: list[float] = []
-        """The residual's norm relative to b's, before the first iteration, and after each."""
-        self._unread, self._drawn = 0, -math.inf
+        """The largest of those before the first iteration, and after each."""
+        self._squares, self._unread, self._drawn = (
+            rank.backend.asarray(self.enough**2),
+            0,
+            -math.inf,
+        )
 
     @property
     def iterations(self) -> int:
@@ -31,25 +43,24 @@ class History:
     def left(self) -> int:
         return self._maxiter - self.iterations
 
-    def extend(self, norms: Iterable[float], *, last: bool = False) -> None:
-        self.residuals += [norm / self._norm for norm in norms]
+    def extend(self, rows: Array = (), *, last: bool = False) -> None:
+        """Each row has an iteration's norms, and a negative one where nothing has changed."""
+        for norms in rows:
+            self.latest = np.where(norms < 0, self.latest, norms / self._norms)
+            self.residuals.append(float(self.latest.max()))
         due = last or time.monotonic() - self._drawn > _CURVE_SECONDS
-        self._space.report(self._curve() if due else None)
+        self._drawn = time.monotonic() if due else self._drawn
+        self._rank.report(Curve.of(self.residuals, self._rtol) if due else None)
 
-    def _curve(self) -> Curve:
-        self._drawn = time.monotonic()
-        return Curve.of(self.residuals, self._rtol)
-
-    def goes_on(self, squared_norm: Ratio) -> bool:
+    def goes_on(self, vectors: Vectors, squared_norm: Ratio) -> bool:
         """End an iteration, and return whether to queue another.
 
         Iterations that are queued after the device has halted change nothing.
         """
-        vectors = self._space.vectors
-        vectors.record(squared_norm.over[0], self.enough * self.enough)
+        vectors.record(squared_norm.over[0], self._squares)
         self._unread += 1
         if self._unread < min(self.ahead, self.left):
             return True
         (squares, halted), self._unread = vectors.read(), 0
-        self.extend(map(math.sqrt, squares))
+        self.extend(np.sign(squares) * np.sqrt(abs(squares)))
         return not halted and self.left > 0

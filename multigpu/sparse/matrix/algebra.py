@@ -91,9 +91,14 @@ def _join(backend: Backend, parts: list[Box], dtype: DType) -> Box:
 @named("multiply")
 def _multiply(backend: Backend, block: Block, parts: list[Box], dtype: DType) -> Box:
     a = csr.unblocked(block.matrix).astype(dtype)
-    (b,), widened = csr.narrowed(joined(backend, parts, dtype))
+    return Box(local_product(backend, a, joined(backend, parts, dtype), drops_zeros=True))
+
+
+def local_product(backend: Backend, a: Csr, b: Csr, *, drops_zeros: bool = False) -> Csr:
+    (b,), widened = csr.narrowed(b)
     slabs = (backend.sparse.multiply(slab, b) for slab in _slabs(backend, a, b))
-    return Box(widened(csr.stacked([csr.select(c, c.data != 0) for c in slabs], dtype)))
+    parts = [csr.select(c, c.data != 0) if drops_zeros else c for c in slabs]
+    return widened(csr.stacked(parts, a.dtype))
 
 
 def _slabs(backend: Backend, a: Csr, b: Csr) -> Iterator[Csr]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Number
@@ -12,6 +13,7 @@ import numpy as np
 from multigpu.backend.protocol import Array, DType
 from multigpu.backend.select import CPU
 from multigpu.runtime.data.arrays import finished
+from multigpu.runtime.data.collecting import to_numpy
 from multigpu.runtime.data.operands import as_operand, common_dtype
 from multigpu.runtime.execution.plan import Plan
 from multigpu.runtime.monitoring.formatting import Described, Facts, holdings
@@ -24,6 +26,7 @@ from multigpu.sparse.matrix.shapes import (
     dense_like,
     shape_of,
 )
+from multigpu.sparse.matrix.values import with_new_values
 
 
 class SparseArray(Described):
@@ -108,6 +111,18 @@ class SparseArray(Described):
             raise TypeError(f"a {self.dtype} sparse array cannot become {dtype}")
         return self._derived("astype", algebra.scaled, dtype=dtype)
 
+    def with_values(self, values: Any) -> SparseArray:
+        """Return an array of this pattern, with `values` in the order of ``to_scipy().data``.
+
+        It shares the indices, and the plan of what a product must exchange.
+        """
+        a, given = self._distributed, as_operand(values, "values")
+        per_item = a.blocksize or ()
+        shape = a.nnz // math.prod(per_item), *per_item
+        if given.shape not in (shape, (a.nnz,)):
+            raise ValueError(f"values must have the shape {shape} of the data, not {given.shape}")
+        return wrap(with_new_values(a, given.reshape(-1) if given.ndim > 1 else given))
+
     def diagonal(self) -> Array:
         """Return the main diagonal as a Dask array."""
         return products.diagonal(self._distributed)
@@ -182,6 +197,16 @@ class SparseArray(Described):
         if x.ndim == 1:
             return self.T @ x
         return finished((self.T @ x.swapaxes(-2, -1)).swapaxes(-2, -1))
+
+    def matvec(self, x: Any) -> Array:
+        """Return ``A @ x`` on the host. With `rmatvec`, this is what SciPy's solvers call."""
+        return to_numpy(self @ x)
+
+    def rmatvec(self, x: Any) -> Array:
+        """Return ``A.H @ x`` on the host."""
+        return to_numpy(self.H @ x)
+
+    rmatmat = rmatvec
 
     def __reduce__(self) -> Any:
         raise TypeError("a sparse array lives on its workers; pickle its to_scipy() instead")

@@ -13,6 +13,7 @@ from multigpu.backend.select import backend_of
 from multigpu.runtime.cluster.cluster import current_workers
 from multigpu.runtime.dask_compat import meta_of
 from multigpu.runtime.data.operands import as_operand, is_dask
+from multigpu.runtime.execution import threads
 from multigpu.runtime.execution.cluster_executor import ClusterExecutor
 from multigpu.runtime.execution.executor import Executor
 from multigpu.runtime.execution.immediate import ProcessExecutor
@@ -31,6 +32,8 @@ def _executor(*matrices: Any) -> Executor:
     """Choose the workers, or with no cluster the device that the matrices are on."""
     if team := current_workers():
         return ClusterExecutor(team)
+    if ranks := threads.chosen.get():
+        return ranks
     arrays = (inputs.values_of(m) if inputs.is_library_matrix(m) else m for m in matrices)
     return ProcessExecutor(backend_of(*arrays), as_dask=True)
 

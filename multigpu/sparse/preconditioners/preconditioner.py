@@ -3,32 +3,75 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.runtime.data.operands import common_dtype
+from multigpu.runtime.data.operands import check_choice, common_dtype
 from multigpu.runtime.execution.executor import Executor
-from multigpu.runtime.execution.plan import Plan
+from multigpu.runtime.execution.plan import Handle, Plan
 from multigpu.runtime.monitoring.telemetry import named
 from multigpu.sparse.matrix import moving
 from multigpu.sparse.matrix.array import square
-from multigpu.sparse.matrix.partition import Edges
-from multigpu.sparse.matrix.placing import aligned, executor_for, is_at, placed
+from multigpu.sparse.matrix.block import check_finite
+from multigpu.sparse.matrix.distributed_csr import DistributedCsr
+from multigpu.sparse.matrix.placing import aligned, executor_for, is_at, one_block_each, placed
 from multigpu.sparse.matrix.shapes import sides
+from multigpu.sparse.matrix.values import in_pattern_of
+from multigpu.sparse.operators import looping
+from multigpu.sparse.operators.operands import Layout
+from multigpu.sparse.operators.rank import Inverse, Rank
 from multigpu.sparse.preconditioners import incomplete
 from multigpu.sparse.preconditioners.incomplete import Factors
-from multigpu.sparse.preconditioners.prepared import Made, Prepared, check_solution
+from multigpu.sparse.preconditioners.prepared import Prepared, check_solution
+
+Ordering = Literal["natural", "color"]
+
+
+class Level(NamedTuple):
+    rows: int
+    entries: int
+
+
+class Recipe(Protocol):
+    """How a kind of preconditioner is made."""
+
+    @property
+    def couples(self) -> bool:
+        """Whether its parts talk to each other. They then cannot be made again one by one."""
+
+    def make(
+        self, plan: Plan, executor: Executor, a: DistributedCsr, earlier: list[Handle]
+    ) -> tuple[list[Handle], list[Level]]:
+        """Return the parts, given for each block the one of the same pattern before, or None."""
+
+
+class _ByBlock(NamedTuple):
+    factor: Callable[..., Factors]
+    options: tuple[object, ...] = ()
+    couples: bool = False
+
+    def make(
+        self, plan: Plan, executor: Executor, a: DistributedCsr, earlier: list[Handle]
+    ) -> tuple[list[Handle], list[Level]]:
+        parts = a.each(plan, self.factor, earlier, *self.options)
+        return plan.stage(parts), [Level(a.shape[0], a.nnz)]
 
 
 class Preconditioner(Prepared):
-    """An approximation M of a matrix, made by `ilu0`, `ic0` or `jacobi`."""
+    """An approximation M of a matrix, made by `amg`, `ilu0`, `ic0` or `jacobi`."""
 
     def __init__(self, *arguments: object) -> None:
-        raise TypeError("make a preconditioner with mg.sparse.ilu0, ic0 or jacobi")
+        raise TypeError("make a preconditioner with mg.sparse.amg, ilu0, ic0 or jacobi")
 
-    _recipe: tuple[Any, ...]
+    _recipe: Recipe
+    _levels: list[Level]
+
+    @property
+    def levels(self) -> list[Level]:
+        """The `rows` and `entries` of each level's matrix. Only `amg` has more than one."""
+        return list(self._levels)
 
     @property
     def shift(self) -> float:
@@ -40,17 +83,42 @@ class Preconditioner(Prepared):
             shifts = [plan.call(_shift, part, on=worker, movable=True) for part, worker in held]
             return max(plan.fetch(plan.finish(shifts)))
 
-        return a.executor.run("shift", build)
+        return 0.0 if self._recipe.couples else a.executor.run("shift", build)
 
-    def _for(self, plan: Plan, executor: Executor, edges: Edges, workers: Sequence[str]) -> Made:
-        """Return the factors for these row blocks, which are made anew if none so far match."""
-        source = self._matrix
+    def update(self, A: Any) -> None:
+        """Make it that of a matrix with new values in the same pattern, and keep the analysis.
+
+        That is the order and the levels of the substitutions, or the aggregates. Another pattern
+        raises `ValueError`. After any error the preconditioner is as it was.
+        """
+        old, matrix = self._matrix, square(A, "A")
+
+        def build(plan: Plan) -> None:
+            a = in_pattern_of(plan, old, matrix, "A")
+            usable = not self._recipe.couples or list(old.workers) == old.homes(plan)
+            self._take(plan, a, self._made["own"][1] if usable else None)
+
+        old.executor.run("update", build)
+
+    def _take(self, plan: Plan, a: DistributedCsr, earlier: list[Handle] | None) -> None:
+        if self._recipe.couples and (whole := one_block_each(plan, a)) is not a:
+            a, earlier = whole, None
+        parts, self._levels = self._recipe.make(
+            plan, a.executor, a, earlier or [None] * len(a.blocks)
+        )
+        Prepared.__init__(self, a)
+        self._made["own"] = a, parts
+
+    def _parts(self, plan: Plan, executor: Executor, layout: Layout) -> list[Handle]:
+        """Return the parts for these row blocks, which are made anew if none so far match."""
+        source, edges, homes = self._matrix, layout.edges, list(layout.homes)
         for like, parts in self._made.values():
-            if is_at(like, executor) and like.edges == edges:
-                return like, parts
-        like = aligned(plan, executor, source, edges, workers[: len(edges) - 1])
-        self._made["other"] = made = like, plan.stage(like.each(plan, *self._recipe))
-        return made
+            stays = not self._recipe.couples or list(like.workers) == homes
+            if is_at(like, executor) and like.edges == edges and stays:
+                return parts
+        like = aligned(plan, executor, source, edges, homes)
+        self._made["other"] = like, self._recipe.make(plan, executor, like, [None] * len(homes))[0]
+        return self._made["other"][1]
 
     def solve(self, r: Any) -> Array:
         """Solve M z = r, for `r` of shape (n,) or (n, k)."""
@@ -58,30 +126,32 @@ class Preconditioner(Prepared):
         executor, dtype = executor_for(self._matrix, r), common_dtype(self, r)
 
         def build(plan: Plan) -> Array:
-            a, parts = self._for(plan, executor, self._matrix.edges, plan.workers)
-            homes = a.homes(plan)
-            rows = moving.deal(plan, r, a.edges, homes)
+            a = one_block_each(plan, self._matrix) if self._recipe.couples else self._matrix
+            layout = Layout.of(plan, a)
+            parts, homes = self._parts(plan, executor, layout), layout.homes
+            rows, chunks = moving.deal(plan, r, a.edges, homes), moving.chunks_of(r.shape, a.edges)
+            if self._recipe.couples:
+                results = [(chunks, dtype)]
+                return looping.run(plan, executor, layout, dtype, _cycle, [parts, rows], results)[
+                    0
+                ][0]
             handles = [
                 plan.call(_apply, part, own, first, dtype, on=worker, movable=True)
                 for part, own, first, worker in zip(parts, rows, a.edges, homes, strict=False)
             ]
-            return moving.result(plan, executor, handles, moving.chunks_of(r.shape, a.edges), dtype)
+            return moving.result(plan, executor, handles, chunks, dtype)
 
         return executor.run("precondition", build)
 
 
-def source_of(preconditioner: object, shape: tuple[int, ...]) -> list[Any]:
-    """Check a solver's optional preconditioner, and list the matrix that it was made from."""
-    if preconditioner is None:
-        return []
-    if not isinstance(preconditioner, Preconditioner):
-        raise TypeError(
-            "preconditioner must come from mg.sparse.ic0, ilu0 or jacobi, "
-            f"not be a {type(preconditioner).__name__}"
-        )
-    if preconditioner.shape != shape:
-        raise ValueError(f"the preconditioner's shape is {preconditioner.shape}, and A's {shape}")
-    return [preconditioner._matrix]
+def _cycle(rank: Rank, part: Inverse, rows: moving.Rows) -> tuple[list[Array], None]:
+    r = moving.contiguous(rank.backend, rows, rank.dtype)
+    check_finite("r", r, rank.rows.start)
+    z = rank.backend.xp.empty_like(r)
+    if r.size:
+        part.prepare(rank)(r, z)
+    check_solution(z, r, "r", rank.rows.start)
+    return [z], None
 
 
 @named("shift")
@@ -99,20 +169,17 @@ def _apply(
     return z
 
 
-def _make(
-    operation: str, factor: Callable[..., Factors], A: Any, *options: object
-) -> Preconditioner:
+def make(operation: str, A: Any, recipe: Recipe, *others: Array) -> Preconditioner:
     matrix = square(A, "A")
-    executor, made = executor_for(matrix), object.__new__(Preconditioner)
-    made._recipe = factor, *options
-
-    def build(plan: Plan) -> None:
-        a = placed(plan, executor, matrix)
-        Prepared.__init__(made, a)
-        made._made["own"] = a, plan.stage(a.each(plan, *made._recipe))
-
-    executor.run(operation, build)
+    executor, made = executor_for(matrix, *others), object.__new__(Preconditioner)
+    made._recipe = recipe
+    executor.run(operation, lambda plan: made._take(plan, placed(plan, executor, matrix), None))
     return made
+
+
+def _by_colour(ordering: object) -> bool:
+    check_choice("ordering", ordering, ("natural", "color"))
+    return ordering == "color"
 
 
 def _is_size(value: object) -> bool:
@@ -124,16 +191,19 @@ def jacobi(A: Any) -> Preconditioner:
 
     A zero on the diagonal raises `SingularMatrixError`, whose `index` is its row.
     """
-    return _make("jacobi", incomplete.jacobi, A)
+    return make("jacobi", A, _ByBlock(incomplete.jacobi))
 
 
-def ilu0(A: Any, *, boost: float | None = None) -> Preconditioner:
+def ilu0(A: Any, *, boost: float | None = None, ordering: Ordering = "natural") -> Preconditioner:
     """Incomplete LU without fill or pivoting, of each worker's diagonal block of `A`.
 
     Parameters
     ----------
     boost
         A pivot whose modulus is at most this is replaced by it.
+    ordering
+        "color" orders the rows so that those of one colour are solved at once. That suits a GPU,
+        and takes somewhat more iterations.
 
     Raises
     ------
@@ -142,10 +212,13 @@ def ilu0(A: Any, *, boost: float | None = None) -> Preconditioner:
     """
     if boost is not None and not _is_size(boost):
         raise ValueError(f"boost must be None or a number that is not negative, not {boost!r}")
-    return _make("ilu0", incomplete.ilu0, A, float(boost) if boost else None)
+    options = _by_colour(ordering), float(boost) if boost else None
+    return make("ilu0", A, _ByBlock(incomplete.ilu0, options))
 
 
-def ic0(A: Any, *, shift: float | Literal["auto"] | None = "auto") -> Preconditioner:
+def ic0(
+    A: Any, *, shift: float | Literal["auto"] | None = "auto", ordering: Ordering = "natural"
+) -> Preconditioner:
     """Incomplete Cholesky without fill, of each worker's diagonal block of a Hermitian `A`.
 
     It reads the lower triangle only.
@@ -155,14 +228,16 @@ def ic0(A: Any, *, shift: float | Literal["auto"] | None = "auto") -> Preconditi
     shift
         Factor ``A + shift * diag(A)``. With "auto", each block tries 0, then 0.001, and doubles
         that until it succeeds. None means 0.
+    ordering
+        As for `ilu0`.
 
     Raises
     ------
     NotPositiveDefiniteError
         At a pivot that is not positive. Its `index` is the row.
     """
-    if isinstance(shift, str) and shift == "auto":
-        return _make("ic0", incomplete.ic0, A, None)
-    if shift is not None and not _is_size(shift):
+    automatic = isinstance(shift, str) and shift == "auto"
+    if not (automatic or shift is None or _is_size(shift)):
         raise ValueError(f"shift must be 'auto' or a number that is not negative, not {shift!r}")
-    return _make("ic0", incomplete.ic0, A, float(shift or 0))
+    options = _by_colour(ordering), None if automatic else float(shift or 0)
+    return make("ic0", A, _ByBlock(incomplete.ic0, options))

@@ -53,15 +53,25 @@ class Triangle(DevicePayload):
     def arrays(self) -> Iterable[Array]:
         return self.matrix[:3]
 
+    def _in_range(self, backend: Backend, dtype: DType) -> tuple[Csr, int]:
+        a = self.matrix.astype(dtype)
+        return a._replace(data=shifted(backend.xp, a.data, by := exponent_for(a.data))), by
+
     def solve(self, backend: Backend, b: Array, out: Array) -> None:
         if b.dtype not in self._analysed:
-            a = self.matrix.astype(b.dtype)
-            a = a._replace(data=shifted(backend.xp, a.data, exponent := exponent_for(a.data)))
+            a, exponent = self._in_range(backend, b.dtype)
             self._analysed[b.dtype] = backend.sparse.triangular(a, lower=self.lower), exponent
         solver, exponent = self._analysed[b.dtype]
         solver.solve(shifted(backend.xp, b, exponent), out)
 
-    def analyse(self, backend: Backend) -> Self:
+    def analyse(self, backend: Backend, earlier: Triangle | None = None) -> Self:
+        """Take over the analyses of an `earlier` triangle of this pattern, if it has any."""
+        while earlier and earlier._analysed:
+            dtype, (solver, _) = earlier._analysed.popitem()
+            if np.can_cast(self.matrix.dtype, dtype):
+                a, exponent = self._in_range(backend, dtype)
+                solver.update(a)
+                self._analysed[dtype] = solver, exponent
         b = backend.xp.zeros(self.matrix.height, self.matrix.dtype)
         self.solve(backend, b, backend.xp.empty_like(b))
         return self

@@ -20,9 +20,11 @@ from multigpu.runtime.monitoring.telemetry import Work, flops_in, named
 from multigpu.sparse.matrix import algebra, csr, moving
 from multigpu.sparse.matrix.array import square
 from multigpu.sparse.matrix.block import Block, Box
+from multigpu.sparse.matrix.distributed_csr import DistributedCsr
 from multigpu.sparse.matrix.labels import label_rows
 from multigpu.sparse.matrix.placing import executor_for, placed
 from multigpu.sparse.matrix.shapes import sides
+from multigpu.sparse.matrix.values import in_pattern_of
 from multigpu.sparse.preconditioners.prepared import Made, Prepared, Triangle, check_solution
 
 
@@ -75,13 +77,36 @@ class TriangularSolver(Prepared):
         executor.run("TriangularSolver", build)
 
     def _prepare(self, plan: Plan, executor: Executor, trans: Trans) -> Made:
-        key = executor.backend or executor, trans
-        if key not in self._made:
-            a = placed(plan, executor, self._matrix)
-            a = a if trans == "N" else algebra.transposed(plan, a, conj=trans == "C")
-            lower = self._lower == (trans == "N")
-            self._made[key] = a, plan.stage(a.each(plan, _analyse, lower, self._unit))
+        if (key := (executor.backend or executor, trans)) not in self._made:
+            self._made[key] = self._analysed(plan, placed(plan, executor, self._matrix), trans)
         return self._made[key]
+
+    def _analysed(
+        self, plan: Plan, a: DistributedCsr, trans: Trans, earlier: Made | None = None
+    ) -> Made:
+        a = a if trans == "N" else algebra.transposed(plan, a, conj=trans == "C")
+        before = earlier[1] if earlier and earlier[0].edges == a.edges else None
+        lower = self._lower == (trans == "N")
+        return a, plan.stage(a.each(plan, _analyse, lower, self._unit, before))
+
+    def update(self, T: Any) -> None:
+        """Take a matrix whose triangle has new values in the same pattern, and keep the analysis.
+
+        Another pattern raises `ValueError`. After any error the solver is as it was.
+        """
+        old, matrix = self._matrix, square(T, "T")
+        executor = old.executor
+
+        def build(plan: Plan) -> None:
+            whole = placed(plan, executor, matrix, "T")
+            a = algebra.triangle(plan, executor, whole, lower=self._lower, strict=self._unit)
+            a = in_pattern_of(plan, old, a, "T")
+            here = [key for key in self._made if key[0] == (executor.backend or executor)]
+            made = {key: self._analysed(plan, a, key[1], self._made[key]) for key in here}
+            Prepared.__init__(self, a)
+            self._made = made
+
+        executor.run("update", build)
 
     @property
     def levels(self) -> Array:
@@ -119,7 +144,9 @@ class TriangularSolver(Prepared):
 
 
 @named("analyse")
-def _analyse(backend: Backend, block: Block, lower: bool, unit: bool) -> _Rows:
+def _analyse(
+    backend: Backend, block: Block, lower: bool, unit: bool, earlier: _Rows | None
+) -> _Rows:
     block.check_finite("T")
     own, coupling = block.split()
     if unit:
@@ -128,7 +155,8 @@ def _analyse(backend: Backend, block: Block, lower: bool, unit: bool) -> _Rows:
         raise SingularMatrixError(block.rows[row])
     ghosts = coupling.indices - (0 if lower else own.width)
     coupling = coupling._replace(indices=ghosts, width=len(block.ghosts))
-    return _Rows(Triangle(own, lower).analyse(backend), coupling, block.rows.start)
+    triangle = Triangle(own, lower).analyse(backend, earlier.triangle if earlier else None)
+    return _Rows(triangle, coupling, block.rows.start)
 
 
 @named("substitute")

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from multigpu.backend.counting import Counting
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.dense.subspace.davidson import Davidson
 from multigpu.errors import ConvergenceError, agreed, overflow
-from multigpu.runtime.comm.communicator import Communicator
+from multigpu.sparse.operators.rank import Rank
 
 Task = Callable[[int], AbstractContextManager[None]]
 """It shows one step in the progress."""
@@ -24,6 +23,8 @@ class Verdict(NamedTuple):
     converged: bool
     steps: int
     residual: float
+    rtol: float
+    is_at_limit: bool
 
     @classmethod
     def after(cls, iteration: Davidson, maxiter: int, task: Task) -> Verdict:
@@ -32,34 +33,33 @@ class Verdict(NamedTuple):
             with task(len(iteration.residuals)):
                 iteration.step()
         converged = iteration.has_converged()
-        return cls(converged, len(iteration.residuals), iteration.solution().residual)
+        steps = len(iteration.residuals)
+        residual = iteration.solution().residual
+        return cls(converged, steps, residual, iteration.rtol, steps == maxiter)
 
     def check(self, name: str, result: object, rtol: float, dtype: DType, remedy: str) -> None:
-        """`remedy` is what to do unless rounding is the cause."""
+        """`remedy` is what to do if `maxiter` is the cause."""
         if self.converged:
             return
-        missed = f"at a relative residual of {self.residual:.2e}, above rtol={rtol:g}"
-        if self.residual <= rtol:
+        goal = f"rtol={rtol:g}" + f", or {self.rtol:.1e} for so ill-conditioned an M" * (
+            self.rtol < rtol
+        )
+        missed = f"at a relative residual of {self.residual:.2e}, above {goal}"
+        if self.residual <= self.rtol:
             missed, remedy = "with vectors that are not orthonormal", "use a wider dtype"
         elif self.residual < 1000 * np.finfo(dtype).eps:
             wider = ", or use double precision" * (dtype.char in "fF")
             remedy = f"{dtype} allows no less here, so raise rtol{wider}"
+        elif not self.is_at_limit:
+            remedy = "rounding errors allow no less for this problem, so raise rtol"
         message = f"{name} stopped after {self.steps} iterations {missed}; {remedy}"
         raise ConvergenceError(message, result)
 
 
-def reporting(counter: Counting, communicator: Communicator) -> Task:
-    """Return the task of a sparse run, which credits the flops since the last one."""
-    reported = 0.0
-
-    @contextmanager
-    def task(step: int) -> Iterator[None]:
-        nonlocal reported
-        yield
-        communicator.progress.report(counter.flops - reported)
-        reported = counter.flops
-
-    return task
+@contextmanager
+def reporting(rank: Rank, step: int) -> Iterator[None]:
+    yield
+    rank.report()
 
 
 def failure(backend: Backend, error: Exception) -> Exception:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from multigpu.backend.counting import Counting
-from multigpu.backend.protocol import Array, Backend, DType
+from multigpu.backend.protocol import Array
 from multigpu.dense.checks import check_count
 from multigpu.dense.context import Context, Result
 from multigpu.dense.matrix.grid import Grid
@@ -19,15 +18,14 @@ from multigpu.dense.subspace.problems import Triplets, for_triplets, triplets_of
 from multigpu.dense.subspace.tiles import TileOperator, cost_in_place
 from multigpu.dense.subspace.wanted import Wanted
 from multigpu.runtime.comm.communicator import Communicator
-from multigpu.runtime.data.operands import as_operand, common_dtype, positive_integer, tolerance
+from multigpu.runtime.data.operands import positive_integer, tolerance
 from multigpu.runtime.execution.plan import Plan
-from multigpu.sparse.krylov import looping
 from multigpu.sparse.matrix import moving
-from multigpu.sparse.matrix.array import is_sparse, operand
-from multigpu.sparse.matrix.partition import Edges
-from multigpu.sparse.matrix.placing import executor_for, one_block_each, placed
+from multigpu.sparse.operators import looping
+from multigpu.sparse.operators.csr_operator import TUNING
+from multigpu.sparse.operators.operands import Linear, executor_among, linear
+from multigpu.sparse.operators.rank import Part, Rank
 from multigpu.sparse.spectral.converging import Task, Verdict, in_range, reporting
-from multigpu.sparse.spectral.csr_operator import TUNING, CsrOperator
 
 
 class _Options(NamedTuple):
@@ -46,7 +44,8 @@ def svds(
 
     Parameters
     ----------
-    A : sparse or dense (m, n)
+    A : (m, n)
+        Anything that `solve` takes. An operator needs its adjoint.
     maxiter
         The most blocks of directions to add. By default 10 min(m, n), and at least 100.
 
@@ -62,12 +61,11 @@ def svds(
     >>> s.round(8), u.shape, vh.shape
     (array([3.]), (2, 1), (1, 3))
     """
-    A = A if is_sparse(A) else as_operand(A, "A")
-    if len(A.shape) != 2:
-        raise ValueError(f"A must be one matrix, not of shape {A.shape}")
-    limit = max(10 * min(A.shape), 100) if maxiter is None else positive_integer("maxiter", maxiter)
-    options = _Options(check_count(k, A.shape), tolerance("rtol", rtol), limit)
-    (s, u, vh), verdict = (_of_sparse if is_sparse(A) else _of_dense)(A, options)
+    a = linear(A, "A").with_adjoint("svds")
+    limit = max(10 * min(a.shape), 100) if maxiter is None else positive_integer("maxiter", maxiter)
+    options = _Options(check_count(k, a.shape), tolerance("rtol", rtol), limit)
+    by_rows = a.is_sparse or a.is_function
+    (s, u, vh), verdict = _by_rows(a, options) if by_rows else _of_dense(a.value, options)
     verdict.check("svds", (u, s, vh), options.rtol, u.dtype, "raise maxiter")
     return u, s, vh
 
@@ -96,38 +94,26 @@ def _on_tiles(options: _Options, grid: Grid, matrix: Tiled) -> Output:
     return Output([s, a.left.as_matrix(u), Term(a.right.as_matrix(v), trans="C")], verdict)
 
 
-def _of_sparse(given: Any, options: _Options) -> tuple[list[Array], Verdict]:
-    matrix, (m, n), k = operand(given, "A"), given.shape, options.k
-    executor, dtype = executor_for(matrix), common_dtype(matrix)
+def _by_rows(a: Linear, options: _Options) -> tuple[list[Array], Verdict]:
+    executor, (m, n), k, dtype = executor_among([a]), a.shape, options.k, a.dtype
 
     def build(plan: Plan) -> tuple[list[Array], Verdict]:
-        a = one_block_each(plan, placed(plan, executor, matrix))
-        wanted = Wanted(k, False, True)
+        (layout, parts), wanted = a.place(plan, executor), Wanted(k, False, True)
         held = wanted.vectors(wanted.block(TUNING), min(m, n))
-        a.reserve(plan, held * dtype.itemsize * (m + n) // m)
+        layout.reserve(plan, held * dtype.itemsize * (m + n) // m)
         results = [
             (((k,),), np.finfo(dtype).dtype),
-            (moving.chunks_of((m, k), a.edges), dtype),
-            (moving.chunks_of((n, k), a.shares)[::-1], dtype),
+            (moving.chunks_of((m, k), layout.edges), dtype),
+            (moving.chunks_of((n, k), layout.shares)[::-1], dtype),
         ]
-        function, each = (
-            partial(_on_rows, options, (a.edges, a.shares), dtype),
-            looping.parts_of(plan, a),
+        return looping.run(
+            plan, executor, layout, dtype, partial(_on_rows, options), [parts], results
         )
-        return looping.run_ranks(plan, executor, a.homes(plan), function, each, results)
 
     return executor.run("svds", build)
 
 
-def _on_rows(
-    options: _Options,
-    sides: tuple[Edges, Edges],
-    dtype: DType,
-    backend: Backend,
-    communicator: Communicator,
-    *part: Any,
-) -> looping.Outcome:
-    counter = Counting(backend)
-    a = CsrOperator(counter, communicator, part, sides, dtype, "A")
-    (u, s, v), verdict = _solve(communicator, a, options, reporting(counter, communicator))
-    return looping.Outcome([backend.asarray(s), u, v.conj().T], verdict, counter.flops)
+def _on_rows(options: _Options, rank: Rank, part: Part) -> tuple[list[Array], Verdict]:
+    a, task = part.open(rank, "A"), partial(reporting, rank)
+    (u, s, v), verdict = _solve(rank.communicator, a, options, task)
+    return [rank.backend.asarray(s), u, v.conj().T], verdict

@@ -71,5 +71,5 @@ def test_what_cannot_be_done_raises(here):
         mg.sparse.expm_multiply(a, b, t=-1e12)
     with pytest.raises(ValueError, match="b holds nan at row 0"):
         mg.sparse.expm_multiply(a, b * np.nan)
-    with pytest.raises(ValueError, match="one finite number"):
-        mg.sparse.expm_multiply(a, b, t=[1, 2])
+    with pytest.raises(ValueError, match="finite"):
+        mg.sparse.expm_multiply(a, b, t=[1, np.nan])

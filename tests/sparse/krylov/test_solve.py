@@ -168,13 +168,16 @@ def test_on_fewer_workers_than_the_matrix_has_blocks(team):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"method": "minres"}, ValueError, "method"),
+        ({"method": "qmr"}, ValueError, "method"),
         ({"rtol": -1}, ValueError, "rtol"),
         ({"rtol": np.nan}, ValueError, "rtol"),
         ({"maxiter": 0}, ValueError, "maxiter"),
         ({"x0": np.ones(3)}, ValueError, r"\(3,\) and \(4, 4\)"),
-        ({"x0": np.ones((4, 2))}, ValueError, "one vector"),
-        ({"preconditioner": np.eye(4)}, TypeError, "ilu0"),
+        ({"x0": np.ones((4, 2))}, ValueError, "shape of the solution"),
+        ({"preconditioner": "ilu0"}, TypeError, "mg.sparse.ilu0"),
+        ({"preconditioner": np.eye(3)}, ValueError, "shape"),
+        ({"preconditioner": np.negative}, TypeError, "mg.sparse.operator"),
+        ({"preconditioner": np.eye(4), "method": "lsmr"}, ValueError, "no preconditioner"),
     ],
 )
 def test_bad_options(options, error, message):

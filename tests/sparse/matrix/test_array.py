@@ -270,7 +270,7 @@ def test_what_it_cannot_do_says_what_to_do(no_cluster):
         (lambda: a.astype(float), TypeError, "cannot become"),
         (lambda: pickle.dumps(a), TypeError, "to_scipy"),
         (lambda: mg.solve(a, np.ones(2)), TypeError, "toarray"),
-        (lambda: mg.sparse.solve(np.eye(2), np.ones(2)), TypeError, "mg.sparse.asarray"),
+        (lambda: mg.sparse.ilu0(np.eye(2)), TypeError, "mg.sparse.asarray"),
         (lambda: mg.sparse.from_row_blocks([]), ValueError, "empty"),
         (lambda: a @ np.ones(3), ValueError, r"\(2, 2\) and \(3,\)"),
         (lambda: np.ones((2, 3)) @ a, ValueError, r"\(2, 3\) and \(2, 2\)"),

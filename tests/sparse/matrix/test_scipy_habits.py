@@ -90,7 +90,7 @@ def test_dense_functions_point_to_sparse_ones(no_cluster, kind):
         (lambda: mg.asarray(a), "mg.sparse.asarray"),
         (lambda: mg.to_numpy(a), r"x.toarray\(\)"),
         (lambda: mg.sparse.solve(a, a), r"b is sparse; pass its dense form, b.toarray\(\)"),
-        (lambda: mg.sparse.solve(np.eye(2), b), "mg.solve"),
+        (lambda: mg.sparse.ic0(np.eye(2)), "mg.sparse.asarray"),
     ):
         with pytest.raises(TypeError, match=advice):
             call()

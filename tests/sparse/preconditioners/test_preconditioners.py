@@ -141,3 +141,24 @@ def test_bad_options(kind, options):
 def test_it_is_the_same_operator_wherever_it_is_applied(lazy):
     preconditioner, r = mg.sparse.ilu0(dominant(30)), random(30)
     assert is_close(preconditioner.solve(lazy.put(r)), preconditioner.solve(r))
+
+
+@pytest.mark.parametrize("kind", ["ilu0", "ic0"])
+def test_by_colour_is_the_factorization_in_that_order(place, dtype, kind):
+    m = dominant(72, dtype, hermitian=kind == "ic0")
+    own = block_diagonal(a := given(place, m), m)
+    order = np.argsort(mg.to_numpy(mg.sparse.color(own)), kind="stable")
+    found, own = explicit(getattr(mg.sparse, kind)(a, ordering="color")), own[order][:, order]
+    expected = plain_ilu0(own.toarray(), stored(own))
+    assert abs(found[np.ix_(order, order)] - expected).max() < 36 * eps(dtype) * abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", ["ilu0", "ic0"])
+def test_by_colour_names_the_callers_row(here, kind):
+    m = scipy.sparse.diags_array([1.0, 4, 1], offsets=[-1, 0, 1], shape=(9, 9), format="lil")
+    m[4, 4] = 0
+    with pytest.raises(np.linalg.LinAlgError) as caught:
+        getattr(mg.sparse, kind)(given(here, m.tocsr()), ordering="color")
+    assert caught.value.index == 4
+    with pytest.raises(ValueError, match="ordering"):
+        getattr(mg.sparse, kind)(given(here, m.tocsr()), ordering="random")

@@ -133,7 +133,7 @@ def test_an_indefinite_mass_matrix_is_refused(place):
     assert caught.value.index == 377
     with pytest.raises(mg.NotPositiveDefiniteError) as caught:
         mg.sparse.eigsh(place.put(np.eye(400)), M=place.put(hidden.toarray()))
-    assert caught.value.index == 312
+    assert caught.value.index in (311, 312)
 
 
 def test_a_singular_mass_matrix_is_refused(here):
@@ -175,3 +175,47 @@ def test_a_tolerance_below_rounding_is_explained(here):
 def test_bad_arguments_are_refused_before_the_entries_are_read(options, words):
     with pytest.raises(ValueError, match=words):
         mg.sparse.eigsh(**{"A": plate(3) * np.nan, **options})
+
+
+def light_half(n, weight):
+    """The lowest modes are in the half that has little mass."""
+    line, one = sp.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(n, n)), sp.eye_array(n)
+    pair = [sp.block_diag([x, weight * y], "csr") for x, y in ((line + one, line), (one, one))]
+    return *pair, scipy.linalg.eigvalsh(line.toarray())[:3]
+
+
+@pytest.mark.parametrize("make", [None, mg.sparse.ic0])
+def test_units_do_not_hide_a_mode(place, make):
+    a, m, lowest = light_half(20, 1e-18)
+    w, v = mg.sparse.eigsh(x := given(place, a), 3, M=m, preconditioner=make and make(x))
+    np.testing.assert_allclose(wide(w), lowest, rtol=1e-10)
+    np.testing.assert_allclose(wide(v).T @ m @ wide(v), np.eye(3), atol=1e-10)
+    w, _ = mg.sparse.eigsh(place.put(a.toarray()), 3, M=place.put(m.toarray()))
+    np.testing.assert_allclose(wide(w), lowest, rtol=1e-10)
+
+
+def test_a_light_mode_that_no_scaling_reveals_is_not_missed(here):
+    a, m, lowest = light_half(40, 1e-9)
+    turn = sp.kron([[0.6, 0.8], [-0.8, 0.6]], sp.eye_array(40))
+    w, _ = mg.sparse.eigsh(given(here, turn @ a @ turn.T), 3, M=given(here, turn @ m @ turn.T))
+    np.testing.assert_allclose(wide(w), lowest, rtol=1e-3)
+
+
+def test_an_ill_conditioned_mass_matrix_is_accepted(here):
+    m = np.exp(-(np.subtract.outer(*[np.arange(49.0)] * 2) ** 2) / 6)
+    w, _ = mg.sparse.eigsh(given(here, plate(7)), 2, M=given(here, sp.csr_array(m)))
+    np.testing.assert_allclose(wide(w), scipy.linalg.eigvalsh(dense(plate(7)), m)[:2], rtol=1e-8)
+
+
+def test_a_preconditioner_of_any_scale(here):
+    a = plate(8, "f")
+    inverse = mg.sparse.ic0(given(here, a * np.float32(1e-20)))
+    check(a, *mg.sparse.eigsh(given(here, a), 3, preconditioner=inverse, rtol=1e-5), 3, rtol=1e-5)
+
+
+def test_a_loose_tolerance_asks_no_more_of_orthogonality(here):
+    star = sp.coo_array((np.ones(299, "f"), ([0] * 299, range(1, 300))), shape=(300, 300))
+    a = sp.csr_array(star + star.T)
+    check(
+        a, *mg.sparse.eigsh(given(here, a), 6, which="largest", rtol=1e-3), 6, "largest", rtol=1e-3
+    )

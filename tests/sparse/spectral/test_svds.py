@@ -56,3 +56,12 @@ def test_too_few_steps_raise_with_the_triplets_so_far(place):
 def test_bad_input_is_refused(no_cluster, a, k, words):
     with pytest.raises(ValueError, match=words):
         mg.sparse.svds(a, k)
+
+
+@pytest.mark.parametrize(("dtype", "n", "rtol"), [("d", 30000, 1e-8), ("f", 1000, 1e-5)])
+def test_one_value_above_a_flat_bulk(here, dtype, n, rtol):
+    bulk = 1 + 0.05 * np.random.default_rng(0).random(n)
+    a = sp.diags_array(np.r_[4, bulk].astype(dtype), format="csr")
+    np.testing.assert_allclose(
+        mg.to_numpy(mg.sparse.svds(given(here, a), 1, rtol=rtol)[1]), 4, rtol=rtol
+    )

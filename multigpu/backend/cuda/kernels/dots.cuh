@@ -1,4 +1,5 @@
 // Inner products that ride along with a kernel, in double precision and in a fixed order.
+// An array holds `width` vectors side by side, and thread t takes only entries of vector t % width.
 
 #include "scalar.cuh"
 
@@ -9,15 +10,16 @@ __device__ inline Complex<double> read_afresh(const Complex<double>* z) {
   return {read_afresh(&z->re), read_afresh(&z->im)};
 }
 
-// Valid in thread 0.
-__device__ Wide across_block(Wide x) {
-  __shared__ Wide of_warp[THREADS / 32];
-  for (int distance = 16; distance > 0; distance /= 2)
+// Valid in the first `width` threads.
+__device__ Wide across_block(Wide x, int width) {
+  __shared__ Wide of_warp[THREADS / 32][32];
+  for (int distance = 16; distance >= width; distance /= 2)
     x = x + from_lane(x, (threadIdx.x % 32) ^ distance);
   __syncthreads();
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+  of_warp[threadIdx.x / 32][threadIdx.x % 32] = x;
   __syncthreads();
-  for (int warp = 1; warp < THREADS / 32; ++warp) x = x + of_warp[warp];
+  for (int warp = 1; warp < THREADS / 32 && threadIdx.x < width; ++warp)
+    x = x + of_warp[warp][threadIdx.x];
   return x;
 }
 
@@ -25,6 +27,9 @@ struct Dots {
   const Scalar* with[2];  // or null
   Wide *results, *of_block;
   unsigned* finished;  // zero between launches
+  Index width;
+
+  __device__ int column() const { return threadIdx.x & (width - 1); }
 
   // `value` is about to be stored as out[i].
   __device__ void add(Wide (&sums)[2], const Scalar* out, Index i, Scalar value) const {
@@ -35,24 +40,30 @@ struct Dots {
     }
   }
 
-  // The block that finishes last adds up all the blocks' sums.
-  __device__ void finish(const Wide (&sums)[2]) const {
-    if (!with[0]) return;
-    UNROLLED(d, 2) {
-      if (!with[d]) continue;
-      const Wide sum = across_block(sums[d]);
-      if (threadIdx.x == 0) of_block[2 * blockIdx.x + d] = sum;
+  __device__ void finish(const Wide (&sums)[2]) const { finish(sums, !!with[0] + !!with[1]); }
+
+  // The block that finishes last adds up all the blocks' first `count` sums.
+  template <int MOST>
+  __device__ void finish(const Wide (&sums)[MOST], int count) const {
+    if (!count) return;
+    const Index parts = gridDim.x * width;
+    UNROLLED(d, MOST) {
+      if (d >= count) continue;
+      const Wide sum = across_block(sums[d], width);
+      if (threadIdx.x < width) of_block[d * parts + blockIdx.x * width + threadIdx.x] = sum;
     }
     __threadfence();
+    __syncthreads();
     if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(finished, 1u) == gridDim.x - 1)) return;
     __threadfence();
-    UNROLLED(d, 2) {
-      if (!with[d]) continue;
+    for (int d = 0; d < count; ++d) {
       Wide sum(0);
-      for (int block = threadIdx.x; block < gridDim.x; block += THREADS)
-        sum = sum + read_afresh(of_block + 2 * block + d);
-      sum = across_block(sum);
-      if (threadIdx.x == 0) results[d] = sum, *finished = 0;
+#pragma unroll 4
+      for (Index part = threadIdx.x; part < parts; part += THREADS)
+        sum = sum + read_afresh(of_block + d * parts + part);
+      sum = across_block(sum, width);
+      if (threadIdx.x < width) results[d * width + threadIdx.x] = sum;
     }
+    if (threadIdx.x == 0) *finished = 0;
   }
 };

@@ -1,64 +1,77 @@
-// A matrix of short rows times a narrow row-major block: out = A x, or given r, a step of a
-// three-term recurrence, out = scale (A x - centre own) + r weights - out.
+// A matrix times a narrow row-major block, with the rest of a `Step`: see sparse_protocol.py.
 //
 // A thread has one packet of one row of `out`. A block first copies its rows' entries to shared
-// memory side by side, so that each is loaded once.
+// memory side by side, so that each is loaded once. For one vector it copies their products.
 #include "scalar.cuh"
 
-constexpr int STAGED = sizeof(Scalar) == 16 ? 4 * THREADS : 8 * THREADS;
+struct Step {
+  const int *indptr, *indices;
+  const Scalar *data, *x, *own, *r, *weights, *of_rows;  // The last four may be null.
+  Scalar* out;
+  Index rows, packets, height;  // A block has `height` rows.
+  double scale, of_own, older, weight;
+};
 
-template <int COUNT>
-__device__ void multiply(const int* __restrict__ indptr, const int* __restrict__ indices,
-                         const Scalar* __restrict__ data,
-                         const Packet<Scalar, COUNT>* __restrict__ x, Packet<Scalar, COUNT>* out,
-                         Index rows, unsigned packets,
-                         const Packet<Scalar, COUNT>* __restrict__ own,
-                         const Packet<Scalar, COUNT>* __restrict__ r,
-                         const Packet<Scalar, COUNT>* __restrict__ weights, Real scale,
-                         Real centre) {
+template <int COUNT, bool ONE_VECTOR>
+__device__ void advance(const Step& step) {
   typedef Packet<Scalar, COUNT> Part;
-  __shared__ int columns[STAGED];
+  __shared__ int columns[ONE_VECTOR ? 1 : STAGED];
   __shared__ Scalar entries[STAGED];
-  const unsigned height = THREADS / packets, packet = threadIdx.x % packets;
-  const Index top = Index(blockIdx.x) * height, bottom = min(top + height, rows);
+  const Part* __restrict__ x = (const Part*)step.x;
+  const unsigned packets = ONE_VECTOR ? 1 : step.packets, packet = threadIdx.x % packets;
+  const Index top = blockIdx.x * step.height, bottom = min(top + step.height, step.rows);
   const Index row = top + threadIdx.x / packets, at = row * packets + packet;
-  const unsigned begin = indptr[min(row, bottom)], end = indptr[min(row + 1, bottom)];
-  const unsigned first = indptr[top], last = indptr[bottom];
+  const unsigned begin = step.indptr[min(row, bottom)], end = step.indptr[min(row + 1, bottom)];
+  const unsigned first = step.indptr[top], last = step.indptr[bottom];
 
   Part sum;
   UNROLLED(k, COUNT) sum.at[k] = Scalar(0);
   for (unsigned base = first; base < last; base += STAGED) {
     if (base != first) __syncthreads();
+    int where[STAGED / THREADS];
+    Scalar values[STAGED / THREADS];
     UNROLLED(k, STAGED / THREADS) {
-      if (const unsigned i = k * THREADS + threadIdx.x; base + i < last)
-        columns[i] = indices[base + i], entries[i] = data[base + i];
+      const unsigned entry = min(base + k * THREADS + threadIdx.x, last - 1);
+      where[k] = step.indices[entry], values[k] = step.data[entry];
+    }
+    UNROLLED(k, STAGED / THREADS) {
+      entries[k * THREADS + threadIdx.x] = ONE_VECTOR ? values[k] * x[where[k]].at[0] : values[k];
+      if (!ONE_VECTOR) columns[k * THREADS + threadIdx.x] = where[k];
     }
     __syncthreads();
     const int stop = max(min(end, base + STAGED), base) - base;
 #pragma unroll 4
     for (int i = max(begin, base) - base; i < stop; ++i) {
-      const Part factors = x[Index(columns[i]) * packets + packet];
-      UNROLLED(k, COUNT) sum.at[k] = multiply_add(entries[i], factors.at[k], sum.at[k]);
+      if constexpr (ONE_VECTOR) {
+        sum.at[0] = sum.at[0] + entries[i];
+      } else {
+        const Part factors = x[Index(columns[i]) * packets + packet];
+        UNROLLED(k, COUNT) sum.at[k] = multiply_add(entries[i], factors.at[k], sum.at[k]);
+      }
     }
   }
   if (row >= bottom) return;
-  if (r) {
-    const Part here = own[at], older = out[at], source = r[at], weight = weights[packet];
-    UNROLLED(k, COUNT) {
-      const Scalar shifted = (sum.at[k] - here.at[k] * centre) * scale;
-      sum.at[k] = multiply_add(source.at[k], weight.at[k], shifted - older.at[k]);
-    }
+
+  const auto part = [](const Scalar* from, Index index, Real otherwise) {
+    Part loaded;
+    UNROLLED(k, COUNT) loaded.at[k] = Scalar(otherwise);
+    return from ? ((const Part*)from)[index] : loaded;
+  };
+  const Part r = part(step.r, at, 0), weights = part(step.weights, packet, 1);
+  const Part own = part(step.own, at, 0), older = part(step.older ? step.out : nullptr, at, 0);
+  const Scalar of_row = step.of_rows ? step.of_rows[row] : Scalar(1);
+  UNROLLED(k, COUNT) {
+    Scalar value = sum.at[k] * Real(step.scale) + r.at[k] * weights.at[k] * Real(step.weight);
+    if (step.of_rows) value = value * of_row;
+    sum.at[k] = value + own.at[k] * Real(step.of_own) + older.at[k] * Real(step.older);
   }
-  out[at] = sum;
+  ((Part*)step.out)[at] = sum;
 }
 
-#define KERNEL(name, COUNT)                                                                        \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                            \
-      name(const int* indptr, const int* indices, const Scalar* data,                              \
-           const Packet<Scalar, COUNT>* x, Packet<Scalar, COUNT>* out, Index rows, Index packets,  \
-           const Packet<Scalar, COUNT>* own, const Packet<Scalar, COUNT>* r,                       \
-           const Packet<Scalar, COUNT>* weights, Real scale, Real centre) {                        \
-    multiply<COUNT>(indptr, indices, data, x, out, rows, packets, own, r, weights, scale, centre); \
-  }
-KERNEL(singly, 1)
-KERNEL(in_packets, 16 / sizeof(Scalar))
+extern "C" __global__ void __launch_bounds__(THREADS) one_vector(Step step) {
+  advance<1, true>(step);
+}
+extern "C" __global__ void __launch_bounds__(THREADS) singly(Step step) { advance<1, false>(step); }
+extern "C" __global__ void __launch_bounds__(THREADS) in_packets(Step step) {
+  advance<16 / sizeof(Scalar), false>(step);
+}

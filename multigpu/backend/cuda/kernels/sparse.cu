@@ -1,4 +1,5 @@
-// What cuSPARSE lacks: products with rectangular blocks, each row's level, and a greedy colouring.
+// What cuSPARSE lacks: products with rectangular blocks, the largest term of a product, each row's
+// level, and a greedy colouring.
 
 #include "scalar.cuh"
 
@@ -18,6 +19,24 @@ extern "C" __global__ void multiply_blocks(const int* __restrict__ indptr,
     for (int j = 0; j < width; ++j) sum = multiply_add(entries[j], factors[j * sides], sum);
   }
   out[at] = sum;
+}
+
+// A team of `lanes` threads, a power of two, has each row. Without `data` the entries are ones.
+extern "C" __global__ void largest_products(const int* __restrict__ indptr,
+                                            const int* __restrict__ indices,
+                                            const double* __restrict__ data,
+                                            const double* __restrict__ x, double* out, Index rows,
+                                            Index lanes) {
+  const int shift = __ffs(int(lanes)) - 1, lane = threadIdx.x & (lanes - 1);
+  const Index row = (Index(blockIdx.x) * blockDim.x + threadIdx.x) >> shift;
+  const Index end = indptr[min(row + 1, rows)];
+  double largest = 0;
+#pragma unroll 2
+  for (Index entry = indptr[min(row, rows)] + Index(lane); entry < end; entry += lanes)
+    largest = fmax(largest, x[indices[entry]] * (data ? data[entry] : 1));
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    largest = fmax(largest, __shfl_xor_sync(WHOLE_WARP, largest, distance));
+  if (row < rows && lane == 0) out[row] = largest;
 }
 
 __device__ int least_free(const int* indices, int begin, int end, const volatile int* colours) {

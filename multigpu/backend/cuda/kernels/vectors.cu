@@ -12,20 +12,20 @@ struct Terms {
   Term at[3];
 };
 
-// Read by the host as doubles.
+// Read by the host as doubles. A flag for each vector is followed by the records.
 struct Log {
-  double halted, count, values[RECORDS];
+  double count, halted[1];
 };
 
-__device__ Scalar coefficient(const Term& term) {
+__device__ Scalar coefficient(const Term& term, int column) {
 #if IS_COMPLEX
   Wide value(term.re, term.im);
 #else
   Wide value = term.re;
 #endif
   UNROLLED(k, 2) {
-    Wide factor = term.over[k] ? *term.over[k] : Wide(1);
-    value = value * (term.under[k] ? factor * reciprocal(*term.under[k]) : factor);
+    Wide factor = term.over[k] ? term.over[k][column] : Wide(1);
+    value = value * (term.under[k] ? factor * reciprocal(term.under[k][column]) : factor);
   }
   return Scalar(value);
 }
@@ -35,16 +35,16 @@ constexpr int AT_ONCE = 4;
 // Reads each vector once and writes `out` once.
 extern "C" __global__ void __launch_bounds__(THREADS)
     combine(Scalar* out, Terms terms, Dots dots, Index size, Log* log) {
-  if (log->halted) return;
+  double* const halted = log->halted + dots.column();
   Scalar factors[3];
-  bool finite = true;
+  bool live = !*halted;
   UNROLLED(t, 3) {
-    factors[t] = coefficient(terms.at[t]);
-    finite &= is_finite(factors[t]);
+    factors[t] = coefficient(terms.at[t], dots.column());
+    live &= is_finite(factors[t]);
   }
-  if (!finite) {  // in every thread of the grid alike
-    if (blockIdx.x == 0 && threadIdx.x == 0) log->halted = 1;
-    return;
+  if (!live) {  // in every block alike
+    if (blockIdx.x == 0) *halted = 1;
+    size = 0;
   }
   Wide sums[2] = {Wide(0), Wide(0)};
   const Index step = Index(gridDim.x) * THREADS * AT_ONCE;
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     multiply(const int* __restrict__ indptr, const int* __restrict__ indices,
              const Scalar* __restrict__ data, const Scalar* __restrict__ x, Scalar* out, Dots dots,
              Index rows, const Log* log) {
-  if (log->halted) return;
+  if (log->halted[0]) return;
   __shared__ Scalar staged[THREADS / 32][32 * STAGED];
   Scalar* products = staged[threadIdx.x / 32];
   const int lane = threadIdx.x % 32;
@@ -108,9 +108,52 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   dots.finish(sums);
 }
 
-extern "C" __global__ void record(const Wide* scalar, double enough, Log* log) {
-  if (log->halted) return;
-  const double value = modulus(*scalar);
-  log->values[int(log->count++)] = value;
-  log->halted = !(value > enough && isfinite(value));
+// The inner products of `count` vectors of a basis with the first of `dots`.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    project(const Scalar* __restrict__ basis, Index stride, Index count, Index size, Dots dots) {
+  Wide sums[PROJECTED];
+  UNROLLED(v, PROJECTED) sums[v] = Wide(0);
+  for (Index i = Index(blockIdx.x) * THREADS + threadIdx.x; i < size;
+       i += Index(gridDim.x) * THREADS) {
+    Scalar entries[PROJECTED];
+    UNROLLED(v, PROJECTED) entries[v] = v < count ? basis[v * stride + i] : Scalar(0);
+    const Wide w(dots.with[0][i]);
+    UNROLLED(v, PROJECTED) sums[v] = multiply_add(conjugated(Wide(entries[v])), w, sums[v]);
+  }
+  dots.finish(sums, count);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    subtract(const Scalar* __restrict__ basis, Index stride, Index count, const Wide* over,
+             const Wide* under, Index lower, Scalar* w, Index size, Dots dots) {
+  __shared__ Scalar factors[SUBTRACTED];
+  const auto inverse = [=](Index at) {
+    return real_part(under[at]) ? 1 / real_part(under[at]) : 0;
+  };
+  for (int at = threadIdx.x; at < count * dots.width; at += THREADS)
+    factors[at] = Scalar(over[at] * -inverse(at));
+  __syncthreads();
+  const Real scale = lower ? sqrt(inverse((count - 1) * dots.width + dots.column())) : 1;
+  Wide sums[2] = {Wide(0), Wide(0)};
+  for (Index i = Index(blockIdx.x) * THREADS + threadIdx.x; i < size;
+       i += Index(gridDim.x) * THREADS) {
+    Scalar value = w[i];
+#pragma unroll 8
+    for (int v = 0; v < count; ++v)
+      value = multiply_add(factors[v * dots.width + dots.column()], basis[v * stride + i], value);
+    dots.add(sums, w, i, value = value * scale);
+    w[i] = value;
+  }
+  dots.finish(sums);
+}
+
+// A thread for each vector.
+extern "C" __global__ void record(const Wide* scalar, const double* enough, Log* log) {
+  double* const halted = log->halted + threadIdx.x;
+  const int count = log->count;
+  if (!__syncthreads_or(!*halted)) return;
+  const double value = *halted ? -1 : modulus(scalar[threadIdx.x]);
+  halted[(1 + count) * blockDim.x] = value;
+  *halted = !(value > enough[threadIdx.x] && isfinite(value));
+  if (threadIdx.x == 0) log->count = count + 1;
 }

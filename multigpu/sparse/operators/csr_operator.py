@@ -2,48 +2,75 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
 
 import numpy as np
 
-from multigpu.backend.counting import Counting
 from multigpu.backend.entries import scales_for
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.backend.sparse_protocol import Csr, Product
-from multigpu.dense.subspace.operators import Operator, Recurrence, Side, Tuning
+from multigpu.dense.subspace.operators import Operator, Recurrence, Tuning
 from multigpu.runtime.comm.communicator import Communicator
-from multigpu.sparse.krylov.looping import Part, ghosts_of
+from multigpu.runtime.comm.ghosts import Ghosts
+from multigpu.runtime.data.regions import spans
 from multigpu.sparse.matrix import csr
-from multigpu.sparse.matrix.partition import Edges
+from multigpu.sparse.matrix.block import Block, Halo
+from multigpu.sparse.matrix.distributed_csr import Tally
+from multigpu.sparse.operators.rank import Rank
 
 TUNING = Tuning(4, 8.0)
 _RESOLVED = 100
 """Single precision resolves a spectrum that is at most so many of its radii from zero."""
 
 
+@dataclass
+class CsrPart:
+    block: Block
+    halo: Halo
+    tally: Tally
+
+    def ghosts(self, rank: Rank) -> Ghosts:
+        return ghosts_of(
+            rank.backend,
+            rank.communicator,
+            self.block,
+            self.halo,
+            self.tally.ghosts,
+            len(rank.share),
+        )
+
+    def open(self, rank: Rank, name: str) -> Operator:
+        return CsrOperator(rank, self, name)
+
+
+def ghosts_of(
+    backend: Backend,
+    communicator: Communicator,
+    block: Block,
+    halo: Halo,
+    counts: list[int],
+    share: int,
+) -> Ghosts:
+    """`counts` has the ghosts that each rank owns, and `share` this rank's entries of a vector."""
+    rank = communicator.rank
+    each = spans(n + len(block.own) * (peer == rank) for peer, n in enumerate(counts))
+    places = {peer: place for peer, place in enumerate(each) if place.start < place.stop}
+    sends = {**halo.sends, **({rank: slice(0, len(block.own))} if block.own else {})}
+    return Ghosts(backend, communicator, sends, places, share)
+
+
 class CsrOperator(Operator):
     tuning = TUNING
 
-    def __init__(
-        self,
-        counter: Counting,
-        communicator: Communicator,
-        part: Part,
-        sides: tuple[Edges, Edges],
-        dtype: DType,
-        name: str,
-    ) -> None:
-        """`sides` has the edges at which the ranks share the rows, and the columns."""
-        self.backend, self.dtype, self._counter = cast(Backend, counter), dtype, counter
-        rank, block = communicator.rank, part[0]
-        self.rows, self.columns = (Side(at[-1], at[rank + 1] - at[rank]) for at in sides)
-        self._ghosts = ghosts_of(self.backend, communicator, part, self.columns.height)
+    def __init__(self, rank: Rank, part: CsrPart, name: str) -> None:
+        self.backend, self.dtype, (self.rows, self.columns) = rank.backend, rank.dtype, rank.sides
+        self._rank, self._ghosts, block, dtype = rank, part.ghosts(rank), part.block, rank.dtype
         block.check_finite(name)
         a = csr.unblocked(block.matrix).astype(dtype)
         parts = a.data.view(np.finfo(dtype).dtype)
         largest = max(-float(parts.min()), float(parts.max())) if parts.size else 0.0
-        (largest,) = communicator.allreduce(np.array([largest]), largest=True)
+        (largest,) = rank.communicator.allreduce(np.array([largest]), largest=True)
         self.scale = float(scales_for(largest, dtype))
         self._matrix = a if self.scale == 1 else a._replace(data=a.data * self.scale)
         self._products: dict[DType, Product] = {}
@@ -59,7 +86,7 @@ class CsrOperator(Operator):
         return self.backend.sparse.product(a._replace(data=a.data.conj()))
 
     def _count(self, x: Array) -> None:
-        self._counter.add_flops(x, 2 * len(self._matrix.data) * x.shape[1])
+        self._rank.count(2 * len(self._matrix.data) * x.shape[1])
 
     def multiply(self, x: Array, *, adjoint: bool = False) -> Array:
         xp = self.backend.xp
@@ -85,12 +112,11 @@ class CsrOperator(Operator):
         y[own] = padded
         for step in recurrence.steps(self.backend, padded):
             self._ghosts.fill(y[own], y)
-            product.advance(y, own, step, older[own])
+            product.advance(y, step, older[own], y[own])
             self._count(r)
             older, y = y, older
         return y[own, :count]
 
     def diagonal(self) -> Array:
-        """Return this rank's part of a square matrix's diagonal."""
         a = self._matrix
         return csr.diagonal(a._replace(indices=a.indices - self._ghosts.own.start))

@@ -1,0 +1,1 @@
+"""Whatever a solver can multiply by: sparse and dense matrices, and functions."""
