@@ -32,6 +32,8 @@ SUITES = {
     "growth": "growth.on_cpu",
     "sparse": "sparse.solvers",
     "sparse_cpu": "sparse_cpu.through_dask",
+    "multigrid": "multigrid.in_process",
+    "multigrid_iterations": "sparse_cpu.iterations",
     "sparse_set_up": "sparse.set_up",
     "banded": "banded.in_process",
     "batched_dask": "batched_dask.through_dask",

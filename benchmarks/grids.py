@@ -87,7 +87,7 @@ def on_one_gpu(n: int = 16384) -> Iterator[dict]:
         yield comparison(case.name, n, where, mine[case.name], theirs)
 
 
-def eigh_on_one_gpu(n: int = 2048) -> Iterator[dict]:
+def eigh_on_one_gpu(n: int = 1024) -> Iterator[dict]:
     """Ours calls the same library, so this shows what is lost on the way to it.
 
     Ranks that take turns on one GPU need about 40 ms for each column, which bounds the order.

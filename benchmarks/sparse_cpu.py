@@ -1,4 +1,4 @@
-"""The conjugate gradient method on CPU workers, beside SciPy's."""
+"""The conjugate gradient method on CPU workers, beside SciPy's and PyAMG's."""
 
 from __future__ import annotations
 
@@ -35,3 +35,21 @@ def through_dask() -> Iterator[dict]:
         timing = measure(ours, error, repeats=5)
     peer = min(peers, key=lambda peer: peer.median)
     yield row("cg, 500², 200 iterations, 2 CPU workers", timing, "SciPy's cg", peer)
+
+
+def iterations() -> Iterator[dict]:
+    """CG's iterations with multigrid, to a relative residual of 1e-8."""
+    import pyamg
+
+    for side in (100, 200):
+        m, history = poisson(side, 3), []
+        b, cells = side_for(m), {"Poisson": f"{side}³"}
+        for workers in (1, 4):
+            with mg.start(workers, backend="cpu", memory_limit=0):
+                a = mg.sparse.asarray(m)
+                s = mg.sparse.solve(a, b, preconditioner=mg.sparse.amg(a))
+                cells[f"on {workers}"] = f"{s.iterations}, to {residual(m, b, s.x):.0e}"
+        x = pyamg.smoothed_aggregation_solver(m).solve(b, tol=1e-8, accel="cg", residuals=history)
+        cells["PyAMG"] = f"{len(history) - 1}, to {residual(m, b, x):.0e}"
+        print(cells)
+        yield {"cells": cells}
