@@ -71,9 +71,9 @@ def expm_multiply(A: Any, b: Any, *, t: Any = 1.0) -> Array:
     >>> import multigpu as mg, scipy.sparse
     >>> mg.sparse.expm_multiply(scipy.sparse.csr_array([[0, 1], [0, 0]]), [1, 1], t=2)
     array([3., 1.])
-    >>> mg.sparse.expm_multiply([[0, 1], [0, 0]], [1, 1], t=[0, -1])
+    >>> mg.sparse.expm_multiply([[0, 1], [0, 0]], [1, 1], t=[0, 1])
     array([[1., 1.],
-           [0., 1.]])
+           [2., 1.]])
     """
     given = float(t) if isinstance(t, Real) else to_host(t) if is_cupy(t) else t
     a, times = linear(A, "A").square(), np.asarray(given)
