@@ -10,6 +10,7 @@ import numpy as np
 
 import multigpu as mg
 from multigpu.backend.protocol import Array
+from multigpu.cli import columns
 from multigpu.cli.job import Results
 
 METHODS = "cg", "gmres", "bicgstab", "minres"
@@ -44,10 +45,9 @@ def solve(given: Any, b: Array, arguments: Namespace) -> tuple[Array, Results]:
 
     x, b, reached = map(mg.to_numpy, (solution.x, b, a @ solution.x))
     norm = largest(mg.to_numpy(abs(given.astype(a.dtype)).sum(axis=1)).ravel())
-    scales = norm * largest(x) + largest(b)
     return solution.x, {
         "seconds": seconds,
-        "backward_error": float(np.max(largest(b - reached) / (scales + (scales == 0)), initial=0)),
+        "backward_error": columns.worst(largest(b - reached), norm * largest(x) + largest(b)),
         "ill_conditioned": None,
         "iterations": solution.iterations,
         "residual": float(solution.residuals[-1]),

@@ -106,11 +106,8 @@ def _at_times(times: Array, rank: Rank, part: Part, rows: moving.Rows) -> tuple[
             total, reached, these = b.copy(order="C"), 0.0, np.flatnonzero(rays == ray)
             shifts = space.normalize(total)
             for i in these[np.argsort(abs(flat[these]))].tolist():
-                shifts, reached = (
-                    shifts + series.advance(total, (flat[i] - reached).item()),
-                    flat[i],
-                )
-                out[i] = total
+                shifts = shifts + series.advance(total, (flat[i] - reached).item())
+                out[i], reached = total, flat[i]
                 shift_in_place(rank.backend.xp, out[i], -shifts)
                 if not np.isfinite(space.largest(out[i])).all():
                     raise overflow("expm(t A) b", space.dtype)
@@ -183,7 +180,7 @@ def _without_mean(space: CsrSpace) -> tuple[Any, Csr]:
     """Split A into mean I + B, where B has zero trace, and so tends to have a smaller norm."""
     xp, a, block = space.backend.xp, csr.unblocked(space.matrix), space.part.block
     indptr, indices, data = nearby(a.indptr, a.indices, a.data)
-    diagonal = csr.diagonal(Csr(indptr, indices - block.below, data, a.width))
+    diagonal = csr.diagonal(Csr(indptr, indices, data, a.width), block.below)
     share = diagonal.astype(np.result_type(a.dtype, np.float64)) / block.width
     mean = space.communicator.allreduce(to_host(share.sum(keepdims=True))).astype(a.dtype).item()
     eye = csr.identity(xp, a.height, -mean, a.dtype)

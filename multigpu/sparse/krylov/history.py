@@ -29,11 +29,8 @@ class History:
         """Each residual's norm, relative to that of its right-hand side."""
         self.residuals: list[float] = []
         """The largest of those before the first iteration, and after each."""
-        self._squares, self._unread, self._drawn = (
-            rank.backend.asarray(self.enough**2),
-            0,
-            -math.inf,
-        )
+        self._squares = rank.backend.asarray(self.enough**2)
+        self._unread, self._drawn = 0, -math.inf
 
     @property
     def iterations(self) -> int:

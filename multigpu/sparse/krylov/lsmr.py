@@ -9,9 +9,9 @@ from multigpu.backend.select import to_host
 from multigpu.backend.sparse_protocol import Ratio
 from multigpu.dense.subspace.operators import Operator
 from multigpu.sparse.krylov.history import History
+from multigpu.sparse.krylov.space import ONE
 from multigpu.sparse.operators.rank import Rank
 
-_ONE = Ratio()
 _FLAT_EPSILONS = 32
 
 
@@ -48,7 +48,7 @@ class Lsmr:
 
     def lengths(self, x: Array) -> Array:
         self._vectors.resume()
-        squares = self._vectors.combine(None, [(_ONE, x)], [x])
+        squares = self._vectors.combine(None, [(ONE, x)], [x])
         return np.sqrt(abs(to_host(self._rank.communicator.allreduce(squares)[0])))
 
     def judge(self, r: Array) -> tuple[Array, Array]:

@@ -156,16 +156,10 @@ def _keep_only(rank: Rank, x: Array, columns: Array) -> None:
         x.reshape(len(x), len(columns))[:, np.flatnonzero(~columns)] = 0
 
 
-def _largest(rank: Rank, x: Array) -> Array:
-    """Return each column's largest modulus, on the host."""
-    sizes = rank.backend.sizes(x if x.ndim == 2 else x[:, None])[2].copy()
-    return rank.communicator.allreduce(sizes, largest=True)
-
-
 def _solve_group(solver: _System | _LeastSquares, b: Array, x: Array) -> tuple[Array, Note]:
     rank, xp, (_, rtol, maxiter, _) = solver.rank, solver.rank.backend.xp, solver.options
     # No square may overflow or underflow.
-    largest = _largest(rank, b)
+    largest = rank.largest(b)
     shifts = -np.frexp(np.minimum(largest, np.finfo(b.dtype).max))[1]
     shift_in_place(xp, b, shifts)
     _keep_only(rank, x, largest > 0)
@@ -187,7 +181,7 @@ def _solve_group(solver: _System | _LeastSquares, b: Array, x: Array) -> tuple[A
         best, futile = np.minimum(best, errors), np.where(errors < _PROGRESS * best, 0, futile + 1)
 
     solution, converged = shifted(xp, x, -shifts), (errors <= rtol).all()
-    if _largest(rank, (stored := shifted(xp, solution, shifts)) - x).any():  # It is out of range.
+    if rank.largest((stored := shifted(xp, solution, shifts)) - x).any():  # It is out of range.
         x[:] = stored
         del history.residuals[-1]
         found, errors = solver.judge(x, b, norms)

@@ -171,8 +171,14 @@ def unblocked(a: Csr) -> Csr:
     return Csr(strips.indptr * c, indices.ravel(), data.ravel(), a.width)
 
 
-def diagonal(a: Csr) -> Array:
+def adjoint(backend: Backend, a: Csr) -> Csr:
+    t = backend.sparse.transpose(a)
+    return t._replace(data=t.data.conj()) if t.dtype.kind == "c" else t
+
+
+def diagonal(a: Csr, first: int = 0) -> Array:
+    """Return the diagonal that starts in the column `first`."""
     rows, out = rows_of(a), _xp(a).zeros(a.height, a.dtype)
-    found = selector(_xp(a), a.indices == rows)
+    found = selector(_xp(a), (a.indices - first if first else a.indices) == rows)
     out[rows[found]] = a.data[found]
     return out

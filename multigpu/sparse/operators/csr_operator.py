@@ -9,7 +9,7 @@ import numpy as np
 
 from multigpu.backend.entries import scales_for
 from multigpu.backend.protocol import Array, Backend, DType
-from multigpu.backend.sparse_protocol import Csr, Product
+from multigpu.backend.sparse_protocol import Product
 from multigpu.dense.subspace.operators import Operator, Recurrence, Tuning
 from multigpu.runtime.comm.communicator import Communicator
 from multigpu.runtime.comm.ghosts import Ghosts
@@ -82,8 +82,7 @@ class CsrOperator(Operator):
 
     @cached_property
     def _adjoint(self) -> Product:
-        a: Csr = self.backend.sparse.transpose(self._matrix)
-        return self.backend.sparse.product(a._replace(data=a.data.conj()))
+        return self.backend.sparse.product(csr.adjoint(self.backend, self._matrix))
 
     def _count(self, x: Array) -> None:
         self._rank.count(2 * len(self._matrix.data) * x.shape[1])
@@ -118,5 +117,4 @@ class CsrOperator(Operator):
         return y[own, :count]
 
     def diagonal(self) -> Array:
-        a = self._matrix
-        return csr.diagonal(a._replace(indices=a.indices - self._ghosts.own.start))
+        return csr.diagonal(self._matrix, self._ghosts.own.start)

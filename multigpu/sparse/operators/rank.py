@@ -44,6 +44,11 @@ class Rank:
     def sides(self) -> tuple[Side, Side]:
         return Side(self.edges[-1], len(self.rows)), Side(self.shares[-1], len(self.share))
 
+    def largest(self, x: Array) -> Array:
+        """Return on the host each column's largest modulus among all ranks' rows."""
+        sizes = self.backend.sizes(x if x.ndim == 2 else x[:, None])[2].copy()
+        return self.communicator.allreduce(sizes, largest=True)
+
     def count(self, real_flops: float) -> None:
         self.counter.add_flops(self, real_flops)
 

@@ -47,14 +47,9 @@ class _Dense(Operator):
         self.backend, self.dtype, self.tuning = rank.backend, rank.dtype, TUNING[rank.backend.name]
         (self.rows, self.columns), self._first = rank.sides, rank.rows.start
         check_finite(name, a, rank.rows.start)
-        largest = self.backend.sizes(a)[2].max(keepdims=True, initial=0)
-        self.scale = float(
-            scales_for(rank.communicator.allreduce(largest, largest=True)[0], a.dtype)
-        )
-        self._a, self._ghosts = (
-            a if self.scale == 1 else a * self.scale,
-            _to_everyone(rank, rank.shares),
-        )
+        self.scale = float(scales_for(rank.largest(a).max(initial=0), a.dtype))
+        self._a = a if self.scale == 1 else a * self.scale
+        self._ghosts = _to_everyone(rank, rank.shares)
 
     def multiply(self, x: Array, *, adjoint: bool = False) -> Array:
         a, x = (self._a, x.conj()) if adjoint else (self._a.T, self._ghosts.extended(x))
@@ -84,10 +79,8 @@ class _Function(Operator):
         self.backend, self.dtype, (self.rows, self.columns) = rank.backend, rank.dtype, rank.sides
         self._part, self._name, self._spans = part, name, (rank.rows, rank.share)
         self._ghosts = _to_everyone(rank, rank.shares), _to_everyone(rank, rank.edges)
-        self._blocks, self._trusts_adjoint = (
-            Blocks(self.backend, rank.communicator, self.dtype),
-            False,
-        )
+        self._blocks = Blocks(self.backend, rank.communicator, self.dtype)
+        self._trusts_adjoint = False
         y = self._called(self._blocks.random(self.columns.height, 1), False)
         check_finite(f"the product of {name} with a random vector", y, rank.rows.start)
         self.scale = float(scales_for(self._blocks.largest(y), self.dtype))

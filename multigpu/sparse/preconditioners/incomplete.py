@@ -143,7 +143,7 @@ def ic0(
     own = block.split()[0]
     own, exponent = _in_range(backend, csr.select(own, own.indices <= csr.rows_of(own)))
     below = csr.select(own, own.indices < csr.rows_of(own))
-    above = backend.sparse.transpose(below._replace(data=below.data.conj()))
+    above = csr.adjoint(backend, below)
     a = _with_diagonal(backend, backend.sparse.add(below, above))
     order, a = _ordered(backend, a, earlier) if by_colour else (None, a)
     rows, diagonal = csr.rows_of(a), csr.diagonal(own).real[order.rows if order else ...]
@@ -167,7 +167,7 @@ def ic0(
     data[on_diagonal] = 1
     lower = csr.select(a._replace(data=data), a.indices <= rows)
     lower = lower._replace(data=lower.data * backend.asarray(np.sqrt(pivots))[lower.indices])
-    upper = backend.sparse.transpose(lower._replace(data=lower.data.conj()))
+    upper = csr.adjoint(backend, lower)
     return _factors(backend, lower, upper, earlier, tried, exponent)
 
 

@@ -43,7 +43,6 @@ class Hierarchy(DevicePayload):
     levels: list[Level]
     is_positive: bool
     """Whether this rank's diagonal is."""
-    shift: float = 0
 
     def arrays(self) -> Iterable[Array]:
         return [x for level in self.levels for x in level.arrays()]

@@ -53,10 +53,8 @@ def build(
     """With an `earlier` hierarchy of the same pattern, its aggregates are kept."""
     part.block.check_finite("A")
     block = replace(part.block, matrix=csr.unblocked(part.block.matrix).astype(rank.dtype))
-    a, diagonal = (
-        Shared(block, part.halo, part.tally.ghosts, rank.edges),
-        _diagonal(block.matrix, block.below),
-    )
+    a = Shared(block, part.halo, part.tally.ghosts, rank.edges)
+    diagonal = csr.diagonal(block.matrix, block.below)
     if (row := first_true(diagonal == 0)) is not None:
         raise ZeroDiagonalError(block.rows[row])
     hierarchy, sizes = Hierarchy([], first_true(diagonal.real <= 0) is None), Sizes()
@@ -83,7 +81,7 @@ def build(
         (rows, b), own = coarse, coarser(own, level.prolongator.shares)
         if own:
             a = Shared.of(own, rows, own.edges)
-            diagonal = _diagonal(a.matrix, a.block.below)
+            diagonal = csr.diagonal(a.matrix, a.block.below)
             # An aggregate that is a whole floating body has only rounding errors for a diagonal.
             diagonal *= abs(diagonal) > noise
     # The first rank may have taken long over the small levels, and may have failed.
@@ -95,17 +93,13 @@ def _total(rank: Rank, count: int) -> int:
     return int(rank.communicator.allreduce(np.array([count], np.int64))[0])
 
 
-def _diagonal(a: Csr, below: int) -> Array:
-    return csr.diagonal(a._replace(indices=a.indices - below) if below else a)
-
-
 def _near_null(rank: Rank, given: moving.Rows | None) -> Array:
     if not given:
         return rank.backend.xp.ones((len(rank.rows), 1), rank.dtype)
     b = moving.contiguous(rank.backend, given, rank.dtype)
     check_finite("near_null", b, rank.rows.start)
     b = b if b.ndim == 2 else b[:, None]
-    largest = rank.communicator.allreduce(rank.backend.sizes(b)[2].copy(), largest=True)
+    largest = rank.largest(b)
     if not largest.all():
         raise ValueError(f"column {largest.argmin()} of near_null is zero; leave it out")
     return b / rank.backend.asarray(largest.astype(np.finfo(b.dtype).dtype))
@@ -180,4 +174,4 @@ def _generalized_inverse(a: Csr, diagonal: Array) -> Array:
     inverse = scipy.linalg.pinv(
         scales[:, None] * dense * scales, rtol=np.finfo(a.dtype).eps ** 0.75
     )
-    return np.ascontiguousarray(to_host(scales[:, None] * inverse * scales), a.dtype)
+    return np.ascontiguousarray(scales[:, None] * inverse * scales, a.dtype)

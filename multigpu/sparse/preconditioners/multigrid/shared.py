@@ -58,8 +58,7 @@ class Shared(DevicePayload):
 
     def adjoint(self, rank: Rank) -> Csr:
         """Return that of this rank's rows. Products with it must be summed over the ranks."""
-        a = rank.backend.sparse.transpose(self.matrix)
-        return a._replace(data=a.data.conj()) if a.dtype.kind == "c" else a
+        return csr.adjoint(rank.backend, self.matrix)
 
     def needed(self, rank: Rank, b: Csr) -> Csr:
         """Return a row of another matrix for each of the columns, given this rank's rows of it."""
