@@ -15,6 +15,8 @@ SUITES = {
     "qr_matmul": "qr_matmul.through_dask",
     "int8": "int8.through_dask",
     "int8_accuracy": "int8.accuracy",
+    "int8_in_process": "int8_gains.in_process",
+    "int8_on_workers": "int8_gains.on_workers",
     "spectral": "spectral.through_dask",
     "grid_eigh": "grids.eigh_on_one_gpu",
     "few_pairs": "subsets.eigenpairs",

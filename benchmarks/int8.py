@@ -19,7 +19,7 @@ from tests.support import exact_product
 ORDER, CHECKED, SAMPLED = 45056, 16384, 48
 
 
-def _traced(run: Callable[[], Any]) -> tuple[Any, str]:
+def traced(run: Callable[[], Any]) -> tuple[Any, str]:
     """Return the result, and the share of its flops that were done in integers."""
     settle()
     with mg.trace() as t:
@@ -47,7 +47,7 @@ def through_dask() -> Iterator[dict]:
                 a, flops = dense.matrix(name, ORDER).on_workers(), dense.flops(name, ORDER)
                 run = partial(dense.FACTORS[name], a)
                 timed = partial(dense.ours, name, a, before=settle)
-            timing, share = timed(), _traced(run)[1]
+            timing, share = timed(), traced(run)[1]
             with dask.config.set({"multigpu.int8": False}):
                 plain = timed()
             note = (
@@ -99,7 +99,7 @@ def _error(name: str, a: Any, peer: bool = False) -> float:
 def accuracy() -> Iterator[dict]:
     for name, family, a in _families(CHECKED):
         with dask.config.set({"multigpu.int8": "always"}):
-            error, share = _traced(partial(_error, name, a))
+            error, share = traced(partial(_error, name, a))
         with dask.config.set({"multigpu.int8": False}):
             plain, peer = _error(name, a), "" if name == "LU" else f"{_error(name, a, True):.1e}"
         cells = {

@@ -22,6 +22,8 @@ from multigpu.backend.protocol import Array, DType
 WATCHED_ENTRY, WATCHED_SQUARINGS = 4, 5
 """A matrix with smaller entries and fewer squarings cannot cancel enough to matter."""
 MOST_CANCELLATION = 30
+_LOWER_DEGREES = ((8, 0.049), (12, 0.29))
+"""With their radii in double precision."""
 
 
 class Polynomial(NamedTuple):
@@ -32,6 +34,12 @@ class Polynomial(NamedTuple):
 
 def polynomial(dtype: DType) -> Polynomial:
     return Polynomial(16, 0.78) if np.finfo(dtype).bits == 64 else Polynomial(8, 0.58)
+
+
+def least_degree(norm8: float, dtype: DType) -> int:
+    """Return the degree that is enough, from the squared Frobenius norm of A^4."""
+    lower = (degree for degree, radius in _LOWER_DEGREES if norm8 < radius**8)
+    return min([polynomial(dtype).degree, *lower])
 
 
 def most_squarings(dtype: DType) -> int:

@@ -9,7 +9,7 @@ import pytest
 import multigpu as mg
 from multigpu.backend.int8 import Rates
 from multigpu.backend.protocol import Memory
-from multigpu.backend.select import CPU
+from multigpu.backend.select import CPU, cuda_backend
 from multigpu.dense.int8 import choice, residues
 from multigpu.dense.matrix.grid import Grid
 from tests.conftest import on_threads
@@ -20,7 +20,9 @@ from tests.support import (
     eps,
     exact_product,
     lower_only,
+    precise_expm,
     random,
+    relative_error,
     unitary,
 )
 
@@ -169,6 +171,43 @@ def test_lu_is_as_accurate_as_in_float64_in_every_row(here, dtype, decades):
 
 
 @DOUBLE
+@pytest.mark.parametrize("norm", [1e-3, 0.05, 12])
+def test_an_exponential_on_one_device_is_as_accurate_as_in_float64(here, dtype, norm):
+    a = flat((64, 64), dtype) * (norm / 12)
+    ours, plain, share = both(lambda: mg.expm(here.put(a)))
+    exact = precise_expm(a)
+    assert share > 0.5 and relative_error(ours, exact) <= 2 * relative_error(plain, exact)
+    # The small entries beside the identity keep their digits too.
+    assert relative_error(np.triu(ours, 1), np.triu(exact, 1)) < 5 * max(norm, 1) * eps(dtype)
+
+
+def test_an_exponential_in_integers_stays_lazy(cluster):
+    a = flat((64, 64)) / 8
+    with shares() as share:
+        placed = mg.asarray(a, chunks=40)
+        with mg.trace() as before:
+            e = mg.expm(placed)
+        assert relative_error(e, precise_expm(a)) < 10 * eps(float)
+    assert not before.to_frame().flops.sum() and share[0] > 0.5
+
+
+def exponents_for_float64():
+    signs = np.where(np.arange(32) % 2, 1.0, -1)
+    return {
+        "banded": np.eye(32, k=1) - np.eye(32, k=-1),
+        "not finite": np.where(np.eye(32, k=5), np.nan, flat((32, 32))),
+        "cancelling": 300 * np.outer(np.ones(32), signs) + flat((32, 32)) / 1000,
+    }
+
+
+@pytest.mark.parametrize("name", exponents_for_float64())
+def test_an_exponential_that_integers_do_not_suit_is_unchanged(here, name):
+    a = here.put(exponents_for_float64()[name])
+    ours, plain, share = both(lambda: mg.expm(a))
+    assert share == 0 and np.array_equal(ours, plain, equal_nan=True)
+
+
+@DOUBLE
 def test_every_grid(grid, dtype):
     n = 75
     a, b = definite(n, dtype), flat((n, n), dtype)
@@ -272,3 +311,26 @@ def test_one_rank_without_the_memory_makes_all_take_float64(here, monkeypatch):
     with on_threads((2, 2), here.on_gpu), shares() as share:
         l = mg.cholesky(mg.matmul(mg.asarray(a), a.T, block=8), block=8)
     assert share == [0] and np.allclose(mg.to_numpy(l), np.linalg.cholesky(a @ a.T))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [mg.cholesky, mg.LU, mg.expm])
+def test_what_just_fits_the_pool_in_float64_still_fits(no_cluster, function):
+    import cupy
+
+    pool, a = cupy.get_default_memory_pool(), cupy.asarray(flat((512, 512)) / 512)
+    a += cupy.eye(512) * 4 * (function is not mg.expm)
+    options = {} if function is mg.expm else {"block": 64}
+    with shares() as roomy:
+        function(a, **options)
+    pool.free_all_blocks()
+    with shares(False):
+        function(a, **options)
+    pool.set_limit(pool.total_bytes() + 2**19)
+    try:
+        pool.free_all_blocks()
+        with shares():
+            function(a, **options)
+        assert cuda_backend().memory().free <= pool.get_limit() and roomy[0] > 0.2
+    finally:
+        pool.set_limit(0)

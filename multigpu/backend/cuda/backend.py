@@ -129,7 +129,11 @@ class CudaBackend:
             return self.pool.memory()
         with cupy.cuda.Device(self.device):
             pool = cupy.get_default_memory_pool()
-            return Memory(pool.used_bytes(), pool.free_bytes() + cupy.cuda.runtime.memGetInfo()[0])
+            used, reachable = (
+                pool.used_bytes(),
+                pool.total_bytes() + cupy.cuda.runtime.memGetInfo()[0],
+            )
+            return Memory(used, max(0, min(reachable, pool.get_limit() or reachable) - used))
 
     def utilisation(self) -> float | None:
         return nvml.utilisation(cupy.cuda.Device(self.device).pci_bus_id)

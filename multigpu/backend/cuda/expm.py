@@ -16,8 +16,6 @@ from multigpu.backend.protocol import Array
 
 _SLICE_BYTES = 2**28
 """The workspace is eight times a slice."""
-_LOWER_DEGREES = ((8, 0.049), (12, 0.29))
-"""With their radii in double precision."""
 
 
 def expm(a: Array, handles: Callable[[str], int], *, tensor: bool) -> Array:
@@ -70,9 +68,8 @@ def _by_products(handle: int, a: Array, out: Array) -> Array:
         a[cupy.asarray(undefined)] = 0
         _, norms = _powers(handle, a, powers)
 
-    degree, radius = taylor.polynomial(a.dtype)
-    halvings = taylor.halvings_for(norms, radius)
-    degree = min([degree, *(low for low, reach in _LOWER_DEGREES if norms.max() < reach**8)])
+    halvings = taylor.halvings_for(norms, taylor.polynomial(a.dtype).radius)
+    degree = taylor.least_degree(norms.max(), a.dtype)
     squarings = excess + halvings
     tables = np.stack([np.argsort(-squarings, kind="stable"), halvings, squarings])
     order, halvings_there, squarings_there = cupy.asarray(tables.astype(np.int64))

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multigpu.backend.int8 import DEEPEST
-from multigpu.backend.protocol import DType
+from multigpu.backend.protocol import BackendName, DType
 from multigpu.dense.int8.residues import LEAST_TERMS, Residues, Room
 from multigpu.dense.matrix.grid import Grid
+from multigpu.runtime.execution.placement import Int8Setting
+from multigpu.runtime.monitoring.telemetry import flops_in
 
 DEPTHS = 16384, 12288, 8192, 6144, 4096, 2048
 """A longer inner dimension spreads the cost of joining further, but needs more memory."""
@@ -31,6 +33,12 @@ class Need(NamedTuple):
     """Whether it splits its right factors tile by tile."""
 
 
+def may_gain(setting: Int8Setting, backend: BackendName, dtype: DType, terms: int) -> bool:
+    """Whether a product of so many multiply-adds is worth asking the device about."""
+    is_large = backend == "cuda" and flops_in(dtype, terms) >= LEAST_TERMS
+    return bool(setting and dtype.char in "dD" and terms and (is_large or setting == "always"))
+
+
 def affordable(
     grid: Grid,
     dtype: DType,
@@ -43,9 +51,8 @@ def affordable(
     `shape` bounds a rank's results. All ranks must pass the same.
     """
     placement, depths = grid.placement, sorted(set(depths), reverse=True)
-    terms = math.prod(shape) * max(depths, default=0) * (4 if dtype.kind == "c" else 1)
-    worth = placement.int8 == "always" or (placement.backend == "cuda" and terms >= LEAST_TERMS)
-    if not (placement.int8 and dtype.char in "dD" and terms and worth):
+    terms = math.prod(shape) * max(depths, default=0)
+    if not may_gain(placement.int8, placement.backend, dtype, terms):
         return
     spare = _spare(grid, sum(shape) / 2 * min(placement.block, *shape) * dtype.itemsize)
     for depth in depths:

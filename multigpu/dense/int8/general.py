@@ -19,7 +19,7 @@ import numpy as np
 from multigpu.backend.int8 import integer_scales
 from multigpu.backend.protocol import Array, Backend, DType
 from multigpu.dense.blas.strided import multiply
-from multigpu.dense.int8.choice import Need, affordable, chosen
+from multigpu.dense.int8.choice import DEPTHS, Need, affordable, chosen
 from multigpu.dense.int8.residues import Residues, Room, Split, await_older_steps, tiles
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
@@ -108,6 +108,21 @@ def wide_block(grid: Grid, shape: tuple[int, int], dtype: DType) -> int | None:
     factor = [m * block * dtype.itemsize] * -(-n // block)  # It is yet to be allocated.
     need = Need([Room(m, block)] * 2, (m / 2, n / 2, block), factor)
     return block if any(affordable(grid, dtype, shape, [block], lambda _: need)) else None
+
+
+def powers_gain(grid: Grid, a: Array, matrices: int) -> bool:
+    """Whether a lone device gains from integers in a polynomial of `a` that holds so many matrices.
+
+    The sums between its products cost about what a third of the depth would add in joining.
+    """
+    n = len(a)
+
+    def need_at(depth: int) -> Need:
+        return Need([Room(n, depth)] * 2, (n, n, depth / 3), [a.nbytes] * matrices)
+
+    if not any(affordable(grid, a.dtype, a.shape, (min(depth, n) for depth in DEPTHS), need_at)):
+        return False
+    return sum(_survey(grid.backend, x)[1] for x in (a, a.T)) <= _WIDEST_ANGLE
 
 
 def _survey(backend: Backend, x: Array) -> tuple[Array, float]:

@@ -14,7 +14,7 @@ from multigpu.dense.matrix.paging import Pager
 from multigpu.errors import agreed
 from multigpu.runtime.comm.communicator import Communicator, GridShape
 from multigpu.runtime.execution.cost_model import Device
-from multigpu.runtime.execution.placement import Demand, Placement, Resources, place
+from multigpu.runtime.execution.placement import Demand, Int8Setting, Placement, Resources, place
 from multigpu.runtime.execution.plan import UNLIMITED
 from multigpu.runtime.monitoring.telemetry import Work
 
@@ -43,10 +43,17 @@ class Grid:
         self._views, self._in_task = {placement.grid: self.world}, False
 
     @classmethod
-    def alone(cls, backend: Backend, shape: tuple[int, int], dtype: DType) -> Grid:
+    def alone(
+        cls,
+        backend: Backend,
+        shape: tuple[int, int],
+        dtype: DType,
+        int8: Int8Setting = False,
+        capacity: int = UNLIMITED,
+    ) -> Grid:
         """Return one device as a grid, for a task that is not part of a run."""
-        resources = Resources(backend.name, {"": Device()}, UNLIMITED)
-        placement = place(resources, Demand(shape), None)._replace(whole=True, int8=False)
+        resources = Resources(backend.name, {"": Device()}, capacity)
+        placement = place(resources, Demand(shape), None)._replace(whole=True, int8=int8)
         return cls(backend, Communicator(), placement, dtype)
 
     def view(self, shape: GridShape) -> Communicator:

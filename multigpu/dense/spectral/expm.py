@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from multigpu.backend import taylor
 from multigpu.backend.protocol import Array
-from multigpu.batched.expm import NOMINAL_PRODUCTS, expm_of_each, square_stack
+from multigpu.batched.chunk import Chunk
+from multigpu.batched.expm import NOMINAL_PRODUCTS, expm_of_each, exponentials, square_stack
+from multigpu.batched.spreading import lazily_over_stack
 from multigpu.dense.blas.combination import combine
 from multigpu.dense.blas.measures import diagonal_of, measure
 from multigpu.dense.blas.product import product
 from multigpu.dense.checks import check_block
 from multigpu.dense.context import Context, Result
 from multigpu.dense.cost import Cost
+from multigpu.dense.int8.choice import may_gain
+from multigpu.dense.int8.general import powers_gain
+from multigpu.dense.matrix.chunks import Chunked
 from multigpu.dense.matrix.distributed import DistributedMatrix
 from multigpu.dense.matrix.grid import Grid
 from multigpu.dense.matrix.redistribution import Term, Tiled
 from multigpu.dense.run import Output
 from multigpu.errors import IllConditionedWarning
-from multigpu.runtime.data.operands import is_dask
+from multigpu.runtime.execution.placement import Int8Setting, int8_setting
+from multigpu.runtime.monitoring.telemetry import named, note_int8_share
 from multigpu.runtime.monitoring.warning import warn
 
 _ON_ONE_DEVICE, _ON_A_GRID = 10, 7
@@ -64,13 +70,17 @@ def expm(a: Any, *, block: int | None = None) -> Array:
            [0., 1.]])
     """
     a, block = square_stack(a, "a"), check_block(block)
-    if not (a.ndim == 2 and a.size and (block or is_dask(a))):
+    if a.ndim > 2 or not a.size:
         return expm_of_each(a)
-    context = Context.of(a, block=block)
-    fits = a.size * context.dtype.itemsize * _ON_ONE_DEVICE <= context.executor.resources().capacity
+    context, flops = Context.of(a, block=block), NOMINAL_PRODUCTS * 2 * len(a) ** 3
+    resources = context.executor.resources()
+    fits = a.size * context.dtype.itemsize * _ON_ONE_DEVICE <= resources.capacity
     if fits and not context.spread:
-        return expm_of_each(a)
-    cost = Cost(a.shape, _ON_A_GRID, NOMINAL_PRODUCTS * 2 * len(a) ** 3, "everywhere")
+        if not may_gain(int8 := int8_setting(), resources.backend, context.dtype, len(a) ** 3):
+            return expm_of_each(a)
+        options = int8, resources.capacity
+        return lazily_over_stack(_on_one_device, [a], *options, result=a.shape, flops=flops)
+    cost = Cost(a.shape, _ON_A_GRID, flops, "everywhere")
     (e,), trouble, _ = context.run("expm", _exponential, a, cost=cost, results=[Result(a.shape)])
     if trouble:
         warn(
@@ -78,6 +88,21 @@ def expm(a: Any, *, block: int | None = None) -> Array:
             IllConditionedWarning,
         )
     return e
+
+
+@named("expm")
+def _on_one_device(chunk: Chunk, int8: Int8Setting, capacity: int, a: Array) -> Array:
+    """A grid's products can be done in integers, but only the backend redoes unstable squarings."""
+    grid = Grid.alone(chunk.backend, a.shape, a.dtype, int8, capacity)
+    if powers_gain(grid, a, _ON_A_GRID):
+        # A grid is column-major, so the transpose's exponential is ours in row-major order.
+        output = _exponential(grid, Chunked.replicated(a.T))
+        if not output.note:
+            note_int8_share(grid.counter.int8_flops / grid.counter.flops)
+            (e,) = cast(list[DistributedMatrix], output.results)
+            return chunk.backend.xp.ascontiguousarray(e.array(e.slabs[0]).T)
+        del output
+    return exponentials(chunk, a)
 
 
 def _exponential(grid: Grid, given: Tiled) -> Output:
@@ -96,18 +121,22 @@ def _exponential(grid: Grid, given: Tiled) -> Output:
     held, mirrored, drift = np.ones(n), [], taylor.Drift(float(np.finfo(grid.dtype).eps))
     watched = squarings >= taylor.WATCHED_SQUARINGS or sizes.largest.max() > taylor.WATCHED_ENTRY
     for left in range(squarings, -1, -1):
-        whole = combine(grid, shape, Term(f), diagonal=held)
+        released = held * (abs(diagonal := diagonal_of(f)) > 0.5)
+        is_near_identity = held.all() and not released.any()
+        if watched or not (left and is_near_identity):
+            whole = combine(grid, shape, Term(f), diagonal=held)
         if watched:
             mirrored.append(_mirrored_sum(whole))
         if not left:
             break
-        released = held * (abs(diagonal := diagonal_of(f)) > 0.5)
         with np.errstate(all="ignore"):
             drift.observe(diagonal + held, held - released)
         if released.any():
             f, held = combine(grid, shape, Term(f), diagonal=released), held - released
-        # E^2 - H = E F + F H
-        f = combine(grid, shape, Term(product(grid, whole, f)), Term(f, held))
+        # E^2 - H = E F + F H = F F + 2 F if H = I. Factors without the 1s suit integers.
+        first, scale = (f, 2.0) if is_near_identity else (whole, held)
+        f = combine(grid, shape, Term(product(grid, first, f)), Term(f, scale))
+        del first
     if drift.lost:
         return Output([whole], _DRIFTED)
     unstable = watched and taylor.is_unstable(np.array(mirrored)[:, None], n)[0]
@@ -117,26 +146,26 @@ def _exponential(grid: Grid, given: Tiled) -> Output:
 def _polynomial(a: DistributedMatrix, largest: Array) -> tuple[DistributedMatrix, int]:
     """Return exp(A / 2^s) - I, and s."""
     grid = a.grid
-    degree, radius = taylor.polynomial(grid.dtype)
     for excess in (0, int(taylor.excess_exponent(largest, len(a)))):
         powers = [combine(grid, a.shape, Term(a, 2.0**-excess)) if excess else a]
         for _ in range(3):
             powers.append(product(grid, powers[-1], powers[0]))
         if math.isfinite(norm := measure(powers[3]).frobenius):
             break
-    halvings = int(taylor.halvings_for(np.float64(norm) ** 2, radius))
+    norm8 = np.float64(norm) ** 2
+    halvings = int(taylor.halvings_for(norm8, taylor.polynomial(grid.dtype).radius))
+    degree = taylor.least_degree(norm8, grid.dtype)
 
     def term(power: int, k: int) -> Term:
         return Term(powers[power - 1], 2.0 ** (-halvings * power) / math.factorial(k + power))
 
-    # Horner's rule in X^4
+    # This is Horner's rule in X^4. Each constant multiplies X^4 apart, to keep the factors even.
     powers[3] = combine(grid, a.shape, Term(powers[3], 2.0 ** (-4 * halvings)))
-    higher = Term(powers[3], 1 / math.factorial(degree))
+    higher: list[Term] = []
     for k in range(degree - 4, -1, -4):
-        constant = 1 / math.factorial(k) if k else None
-        f = combine(grid, a.shape, higher, term(3, k), term(2, k), term(1, k), diagonal=constant)
-        if k:
-            higher = Term(product(grid, f, powers[3]))
+        fourth = Term(powers[3], 1 / math.factorial(k + 4))
+        f = combine(grid, a.shape, *higher, fourth, term(3, k), term(2, k), term(1, k))
+        higher = [Term(product(grid, f, powers[3]))] if k else []
     return f, excess + halvings
 
 

@@ -31,7 +31,7 @@ from multigpu.runtime.data.gpu_array import gpu_array_type, unwrapped, wrapped
 from multigpu.runtime.data.memory_budget import MemoryBudget, budget_of, memory_of
 from multigpu.runtime.data.payload import DevicePayload, Undelivered
 from multigpu.runtime.monitoring.metrics import METRIC, Transfers, metrics_of
-from multigpu.runtime.monitoring.telemetry import Label, Recorder, Work, task_name
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Recorder, Work, running, task_name
 
 _TIDY_MILLISECONDS = 20
 _IDLE_SECONDS, _CROWDED = 30, 0.6
@@ -206,7 +206,7 @@ class BackendPlugin(WorkerPlugin):
                 if isinstance(value, Undelivered):
                     raise value.error
             with self.backend.task():
-                with self.backend.timer() as timer:
+                with self.backend.timer() as timer, running(work or NO_WORK) as task:
                     result = wrapped(function(self.backend, *map(_plain, args)))
                 self.backend.record().wait()
         except Exception as error:
@@ -219,7 +219,7 @@ class BackendPlugin(WorkerPlugin):
                 loop.call_soon_threadsafe(lambda: loop.call_later(0.5, gc.collect))
             raise
         if work:
-            self.recorder.add(label, task_name(function), started, work, timer)
+            self.recorder.add(label, task_name(function), started, task.work, timer)
         return result
 
 

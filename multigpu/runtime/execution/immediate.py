@@ -30,7 +30,7 @@ from multigpu.runtime.execution.plan import (
     grid,
 )
 from multigpu.runtime.monitoring.progress import Progress
-from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Recorder, Work, task_name
+from multigpu.runtime.monitoring.telemetry import NO_WORK, Label, Recorder, Work, running, task_name
 
 HERE = "this process"
 
@@ -48,11 +48,11 @@ def recorded(
 ) -> Any:
     started, token = time.time(), local_recorder.set(None)  # A task's own plans are part of it.
     try:
-        with backend.task(), backend.timer() as timer:
+        with backend.task(), backend.timer() as timer, running(work) as task:
             result = function(backend, *args)
     finally:
         local_recorder.reset(token)
-    recorder.add(Label(operation), task_name(function), started, work, timer)
+    recorder.add(Label(operation), task_name(function), started, task.work, timer)
     return result
 
 

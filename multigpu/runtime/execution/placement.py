@@ -27,6 +27,8 @@ _BLOCKS_PER_RANK = 16
 Style = Literal["cubic", "pivoted", "everywhere", "tall", "in place"]
 """Cubic work gets as many workers as pay, and so does pivoted work, whose panels are each factored
 on one rank. Tall and in-place work runs where its data is."""
+Int8Setting = bool | Literal["always"]
+"""Whether updates in double precision may be done in integers, and even if that is slower."""
 
 
 class Resources(NamedTuple):
@@ -63,8 +65,7 @@ class Placement(NamedTuple):
     """Whether results are plain arrays, each in one piece."""
     cusolvermp: bool = False
     """Whether the caller allows cuSOLVERMp, where it is installed."""
-    int8: bool | Literal["always"] = False
-    """Whether updates in double precision may be done in integers, and even if that is slower."""
+    int8: Int8Setting = False
 
     def column_owner(self, j: int) -> int:
         """The rank that holds block column j whole. It is in the grid column that factors it."""
@@ -72,7 +73,7 @@ class Placement(NamedTuple):
         return j % q * p + j // q % p
 
 
-def int8_setting() -> bool | Literal["always"]:
+def int8_setting() -> Int8Setting:
     if (setting := dask.config.get("multigpu.int8", True)) not in (True, False, "always"):
         raise ValueError(f'multigpu.int8 must be True, False or "always", not {setting!r}')
     return setting

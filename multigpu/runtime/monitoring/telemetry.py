@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from multigpu.backend.protocol import DType, Span, Timer
@@ -28,6 +31,30 @@ class Work(NamedTuple):
 
 
 NO_WORK = Work()
+
+
+@dataclass
+class _Running:
+    work: Work
+
+
+_running: ContextVar[_Running | None] = ContextVar("running task", default=None)
+
+
+@contextmanager
+def running(work: Work) -> Iterator[_Running]:
+    """Yield a task's planned work, to which the task adds what it learns only as it runs."""
+    token = _running.set(task := _Running(work))
+    try:
+        yield task
+    finally:
+        _running.reset(token)
+
+
+def note_int8_share(share: float) -> None:
+    """Say how much of the running task's arithmetic was done in integers."""
+    if task := _running.get():
+        task.work = task.work._replace(int8_flops=share * task.work.flops)
 
 
 def flops_in(dtype: DType, real_flops: float) -> float:
