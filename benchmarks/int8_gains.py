@@ -1,4 +1,4 @@
-"""What the library's own choice of integers gains, beside the same call in float64."""
+"""What integers gain in complex, paged and spread work, beside the same call in float64."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ def _compared(
 ) -> dict:
     """A traced call warms each side up. On workers, the note has the most that one allocated."""
     timings, notes = [], []
-    for setting in True, False:
+    for setting in dask.config.get("multigpu.int8"), False:
         with dask.config.set({"multigpu.int8": setting}):
             share = traced(run)[1]
             if cluster:
                 settle()
                 cluster.client.run(peak_bytes, True)
             timings.append(measure(run, error, repeats=3, budget=2, before=settle, warmed=True))
-        notes += [f"{share} in integers"] * setting
+        notes += [f"{share} in integers"] * bool(setting)
         if cluster:
             peak = max(cluster.client.run(peak_bytes, False).values())
             notes.append(f"{'with' if setting else 'without'} them {peak / 1e9:.1f} GB")
@@ -103,15 +103,16 @@ def in_process() -> Iterator[dict]:
         partial(_factorization, "LU", 24576),
         partial(_product, 16384),
         partial(_inverse, 32768),
-        partial(_exponential, 8192),
-        partial(_exponential, 16384),
+        partial(_exponential, 12288),
         partial(_exponential, 8192, is_skew_hermitian=True),
     ):
         yield case()
         free_gpu_memory()
 
 
-def _on(cluster: Any, where: str, orders: dict[str, int], *, is_lazy: bool) -> Iterator[dict]:
+def _on(
+    cluster: Any, where: str, orders: dict[str, int], *, is_lazy: bool = False
+) -> Iterator[dict]:
     for name, n in orders.items():
         matrix = dense.matrix(name, n)
         a = matrix.lazy((n, 1024)) if is_lazy else matrix.on_workers()
@@ -128,9 +129,13 @@ def _error_of_factor(matrix: Matrix, factor: Any) -> float:
 
 
 def on_workers() -> Iterator[dict]:
-    with workers_on_one_gpu(1, device_memory_limit=16 * 10**9) as cluster:
-        orders = {"Cholesky": 73728, "LU": 49152, "matmul": qr_matmul.N}
-        yield from _on(cluster, "paged under 16 GB", orders, is_lazy=True)
+    with workers_on_one_gpu(1, device_memory_limit=32 * 10**9) as cluster:
+        yield from _on(cluster, "paged under 32 GB", {"Cholesky": 98304}, is_lazy=True)
+    orders = {"Cholesky": dense.LARGE["Cholesky"], "matmul": qr_matmul.N}
     with workers_on_one_gpu(4) as cluster, cluster.using(4, grid=(2, 2)):
-        orders = {**dense.LARGE, "matmul": qr_matmul.N}
-        yield from _on(cluster, "4 workers sharing the GPU as 2×2", orders, is_lazy=False)
+        where = "4 workers sharing the GPU as 2×2"
+        yield from _on(cluster, where, orders)
+        with dask.config.set({"multigpu.int8": "always"}):
+            yield from _on(cluster, f"{where}, forced", {"Cholesky": orders["Cholesky"]})
+    with workers_on_one_gpu(2) as cluster, cluster.using(2, grid=(1, 2)):
+        yield from _on(cluster, "2 workers sharing the GPU as 1×2", orders)

@@ -46,7 +46,10 @@ def _on_gpu(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     counts, and keeps from reuse by its usual rules for streams.
     """
     device = arguments[0].device
-    backend, stream = cuda_backend(device.index), torch.cuda.current_stream(device).cuda_stream
+    backend, stream = (
+        cuda_backend(device.index),
+        torch.cuda.current_stream(device.index).cuda_stream,
+    )
     xp, blocks = backend.xp, WeakValueDictionary[int, Tensor]()
     allocate_in_cupy = xp.cuda.get_allocator()
 
@@ -59,9 +62,15 @@ def _on_gpu(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return xp.cuda.MemoryPointer(xp.cuda.UnownedMemory(address, size, block, device.index), 0)
 
     def array_of(x: Tensor) -> Array:
-        if x.numel():
-            return backend.asarray(x.detach())
-        return xp.empty(tuple(x.shape), str(x.dtype).removeprefix("torch."))
+        shape, dtype = tuple(x.shape), str(x.dtype).removeprefix("torch.")
+        if not x.numel():
+            return xp.empty(shape, dtype)
+        # DLPack would take longer than a fused kernel, to order streams that are already the same.
+        x = x.resolve_conj().resolve_neg()
+        storage, size = x.untyped_storage(), x.element_size()
+        memory = xp.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, device.index)
+        start = xp.cuda.MemoryPointer(memory, x.storage_offset() * size)
+        return xp.ndarray(shape, dtype, start, [stride * size for stride in x.stride()])
 
     def storage_of(x: Array) -> Any:
         if not (x.flags.c_contiguous and x.data.ptr in blocks):

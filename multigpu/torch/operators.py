@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,6 +48,8 @@ def operator(name: str, schema: str, rules: Any) -> Callable[..., Any]:
         "backward": rules.backward,
         "jvp": _refuse_tangents,
     }
+    # PyTorch asks for this at every call.
+    vars(methods["forward"])["__signature__"] = inspect.signature(methods["forward"])
     members = {key: staticmethod(method) for key, method in methods.items()}
     function: Any = type(name, (torch.autograd.Function,), members)
     function.generate_vmap_rule = True

@@ -285,18 +285,24 @@ def test_small_single_and_badly_set(here):
 
 
 def test_the_choice_follows_the_rates_and_the_memory(no_cluster, monkeypatch):
+    """It is a depth, and the rows of a tile."""
+    monkeypatch.setattr(residues, "TILE", (16384, 2048))
+
     def depth(float64_terms_a_second, free, n=32768):
-        grid = Grid.alone(CPU, (n, n), np.dtype(float))
-        grid.placement = grid.placement._replace(backend="cuda", int8=True)
+        grid = Grid.alone(CPU, (n, n), np.dtype(float), int8=True)
+        grid.placement = grid.placement._replace(backend="cuda")
         rates = Rates(1 / float64_terms_a_second, 24e-15, 4e-11)
         monkeypatch.setattr(CPU.int8, "rates", lambda: rates)
         monkeypatch.setattr(CPU, "memory", lambda: Memory(0, free))
         needs = {k: choice.Need([residues.Room(n, k)], (n, n, k)) for k in (8192, 2048)}
         found = choice.affordable(grid, grid.dtype, (n, n), needs, needs.get)
-        return next((each.depth for each, _ in found), None)
+        return next(((each.depth, each.tile[0]) for each, _ in found), None)
 
-    assert [depth(25e12, 50e9), depth(25e12, 5e9), depth(25e12, 50e9, 2000)] == [8192, None, None]
-    assert [depth(5e11, 5e9), depth(5e11, 1e9), depth(1e14, 50e9)] == [2048, None, None]
+    assert depth(25e12, 50e9) == (8192, 16384) and depth(25e12, 10e9) == (8192, 4096)
+    assert depth(5e11, 6e9) == (2048, 4096)
+    assert not any(
+        [depth(25e12, 6e9), depth(25e12, 50e9, 2000), depth(5e11, 1e9), depth(1e14, 50e9)]
+    )
 
 
 def test_one_rank_without_the_memory_makes_all_take_float64(here, monkeypatch):

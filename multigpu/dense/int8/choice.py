@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from multigpu.backend.int8 import DEEPEST
 from multigpu.backend.protocol import BackendName, DType
-from multigpu.dense.int8.residues import LEAST_TERMS, Residues, Room
+from multigpu.dense.int8.residues import LEAST_TERMS, SHRINKINGS, Residues, Room
 from multigpu.dense.matrix.grid import Grid
 from multigpu.runtime.execution.placement import Int8Setting
 from multigpu.runtime.monitoring.telemetry import flops_in
@@ -55,9 +56,9 @@ def affordable(
     if not may_gain(placement.int8, placement.backend, dtype, terms):
         return
     spare = _spare(grid, sum(shape) / 2 * min(placement.block, *shape) * dtype.itemsize)
-    for depth in depths:
+    for depth, shrinking in product(depths, SHRINKINGS):
         rooms, typical, copies, scratch = need_at(depth)
-        residues = Residues(grid, dtype, shape, depth, rooms, scratch)
+        residues = Residues(grid, dtype, shape, depth, rooms, scratch, shrinking)
         fits = residues.nbytes + sum(copies) <= spare and residues.padded(depth) <= DEEPEST
         if _on_all(grid, fits and residues.is_faster(*typical)):
             yield residues, copies

@@ -15,6 +15,8 @@ from multigpu.dense.matrix.grid import Grid
 
 TILE = 16384, 2048
 """The 32-bit sums of so many entries of a result are held at once, on each stream."""
+SHRINKINGS = 1, 4
+"""Where memory is short, a tile with fewer rows loses less speed than a shorter depth would."""
 _STREAMS = 3
 LEAST_TERMS = 2**36
 """Below so many multiply-adds, not even the device's rates are measured."""
@@ -59,10 +61,11 @@ class Residues:
         depth: int,
         rooms: Sequence[Room],
         scratch: bool,
+        shrinking: int,
     ) -> None:
         self.grid, self.depth, self._units = grid, depth, grid.backend.int8
         self.parts, self._streams = 1 + (dtype.kind == "c"), 1 if grid.paged else _STREAMS
-        self.tile = min(TILE[0], shape[0]), min(TILE[1], shape[1])
+        self.tile = min(TILE[0] // shrinking, shape[0]), min(TILE[1], shape[1])
         self._shapes = [
             (self.parts if x.left else 1, x.rows, x.panels * self.padded(x.width))
             for x in (*rooms, *[Room(self.tile[1], depth, left=False)] * self._streams * scratch)
