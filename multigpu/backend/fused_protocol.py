@@ -44,8 +44,17 @@ class FusedStacks(Protocol):
 
     def matmul(self, batch: Batch, a: Array, b: Array) -> Fused | None: ...
 
-    def chain(self, a: Array) -> Array | None:
+    def takes_sequences(self, a: Array) -> bool:
+        """Whether these matrices are small enough for `chain` and `advance`."""
+
+    def chain(self, a: Array) -> Array:
         """Queue the ordered products of short sequences (..., t, n, n), and check nothing."""
+
+    def advance(self, a: Array, start: Array, out: Array) -> None:
+        """Likewise queue all running products with `start`, which has at most n columns.
+
+        The leading axes of `out` must merge into at most two.
+        """
 
     def expm_frechet(self, batch: Batch, both: bool, a: Array, e: Array) -> Fused | None: ...
 

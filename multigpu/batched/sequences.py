@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from multigpu.backend.fused_protocol import FusedStacks
 from multigpu.backend.protocol import Array, Backend
 from multigpu.batched.chunk import Chunk
 from multigpu.batched.expm import NOMINAL_PRODUCTS, exponentials
@@ -160,6 +161,12 @@ def _steps(a: Array, start: int | None, stop: int | None = None, step: int = 1) 
     return a[..., start:stop:step, :, :]
 
 
+def _in_runs(a: Array, run: int) -> Array:
+    """Return a view of the whole runs of so many steps, along a new axis."""
+    runs = a.shape[-3] // run
+    return _steps(a, 0, runs * run).reshape(*a.shape[:-3], runs, run, *a.shape[-2:])
+
+
 def _pairs(backend: Backend, a: Array) -> Array:
     return backend.matmul_stack(_steps(a, 1, None, 2), _steps(a, 0, -1, 2))
 
@@ -185,12 +192,9 @@ def _product(chunk: Chunk, exponentiate: bool, a: Array) -> Array:
         return a.copy()
     while a.shape[-3] > 1:
         run = min(a.shape[-3], _RUN)
-        runs, left = divmod(a.shape[-3], run)
-        if left:
+        if left := a.shape[-3] % run:
             left_over.append(_chained(backend, _steps(a, -left)[..., None, :, :, :]))
-        a = _chained(
-            backend, _steps(a, 0, runs * run).reshape(*a.shape[:-3], runs, run, *a.shape[-2:])
-        )
+        a = _chained(backend, _in_runs(a, run))
     for later in reversed(left_over):
         a = backend.matmul_stack(later, a)
     return a
@@ -198,8 +202,8 @@ def _product(chunk: Chunk, exponentiate: bool, a: Array) -> Array:
 
 def _chained(backend: Backend, runs: Array) -> Array:
     """Return the product of each short run of steps."""
-    if backend.fused and (products := backend.fused.chain(runs)) is not None:
-        return products
+    if backend.fused and backend.fused.takes_sequences(runs):
+        return backend.fused.chain(runs)
     t = runs.shape[-3]
     if t == 1:
         return runs[..., 0, :, :].copy()
@@ -228,6 +232,8 @@ def scan(
 
     The pairs' scan gives the odd steps, and each even step follows from the one before it.
     """
+    if sources is None and backend.fused and backend.fused.takes_sequences(a):
+        return _scan_by_runs(backend.xp, backend.fused, a, start, out)
 
     def advanced(before: Array, *these: Any) -> Array:
         after = backend.matmul_stack(_steps(a, *these), before)
@@ -239,6 +245,22 @@ def scan(
         scan(backend, _pairs(backend, a), start, _steps(out, 1, None, 2), paired)
     if a.shape[-3] > 2:
         _steps(out, 2, None, 2)[...] = advanced(_steps(out, 1, -1, 2), 2, None, 2)
+
+
+def _scan_by_runs(xp: Any, fused: FusedStacks, a: Array, start: Array | None, out: Array) -> None:
+    """The scan of the runs' products gives what enters each run, and one kernel walks them all."""
+    if start is None:
+        _steps(out, 0, 1)[...] = start = _steps(a, 0, 1)
+        a, out = _steps(a, 1), _steps(out, 1)
+    runs, left = divmod(a.shape[-3], _RUN)
+    if runs:
+        entering = xp.empty((*out.shape[:-3], runs + 1, *out.shape[-2:]), out.dtype)
+        _steps(entering, 0, 1)[...] = start
+        _scan_by_runs(xp, fused, fused.chain(_in_runs(a, _RUN)), start, _steps(entering, 1))
+        fused.advance(_in_runs(a, _RUN), _steps(entering, 0, -1), _in_runs(out, _RUN))
+        start = _steps(entering, -1)
+    if left:
+        fused.advance(_steps(a, -left), start[..., 0, :, :], _steps(out, -left))
 
 
 @named("scan")

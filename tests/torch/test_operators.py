@@ -4,6 +4,7 @@ import pytest
 
 from tests.torch.cases import (
     CASES,
+    Case,
     as_tuple,
     assert_close,
     mt,
@@ -120,6 +121,14 @@ def test_empty_stacks(device, name):
     found = with_gradients(case.ours, case._replace(shapes=shapes).inputs("float64", device))
     assert not any(x.numel() for x in found)
     assert [x.shape for x in found[-len(shapes) :]] == shapes
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("shapes", [[(3, 291, 4, 4)], [(2, 32, 3, 3), (5, 1, 3)]])
+def test_the_gradients_of_sequences_of_many_runs(device, dtype, shapes):
+    case = Case(lambda m, a, *state: m.propagate((a - a.mH) / 16, *state), shapes)
+    inputs = case.inputs(dtype, device)
+    assert_close(with_gradients(case.ours, inputs), with_gradients(case.theirs, inputs))
 
 
 @pytest.mark.parametrize("cumulative", [False, True])

@@ -111,14 +111,11 @@ def wide_block(grid: Grid, shape: tuple[int, int], dtype: DType) -> int | None:
 
 
 def powers_gain(grid: Grid, a: Array, matrices: int) -> bool:
-    """Whether a lone device gains from integers in a polynomial of `a` that holds so many matrices.
-
-    The sums between its products cost about what a third of the depth would add in joining.
-    """
+    """Whether a lone device gains from integers in powers of `a`, beside so many such matrices."""
     n = len(a)
 
     def need_at(depth: int) -> Need:
-        return Need([Room(n, depth)] * 2, (n, n, depth / 3), [a.nbytes] * matrices)
+        return Need([Room(n, depth)] * 2, (n, n, depth), [a.nbytes] * matrices)
 
     if not any(affordable(grid, a.dtype, a.shape, (min(depth, n) for depth in DEPTHS), need_at)):
         return False

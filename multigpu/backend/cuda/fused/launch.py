@@ -65,6 +65,12 @@ class Launches:
             return self.operand(self._copies[-1], core)
         return by_value([x.data.ptr], layout)
 
+    def target(self, x: Array, core: int) -> Array:
+        """Return the argument for a stack that is written, and so cannot be copied."""
+        layout = _layout(self.batch, core, x.shape, x.strides, x.itemsize, x.data.ptr % 16)
+        assert layout is not None
+        return by_value([x.data.ptr], layout)
+
     def empty(self, *shape: int, dtype: DType | type | None = None) -> Array:
         return cupy.empty((*self.batch, *shape), dtype or self.dtype)
 

@@ -206,6 +206,7 @@ def some_programs() -> Iterator[Program]:
         yield svd(next(sides), next(sides), dtype, next(jobs))
     widest = DTYPES[-1]
     yield from (solve_vector(11, widest), matmul(3, 3, 3, widest, chain=True))
+    yield matmul(5, 5, 1, DTYPES[0], chain=True)
     yield from (expm_frechet(n, DTYPES[1], tensor=False)[0] for n in (3, 8))
     for dtype in (DTYPES[0], widest):
         yield from (

@@ -109,8 +109,14 @@ class CudaFused:
         stack = Launches(batch, a.dtype)
         return stack.finish(small.matmul(stack, a, b))
 
-    def chain(self, a: Array) -> Array | None:
-        return small.chain(Launches(a.shape[:-3], a.dtype), a) if _side(a) <= SMALL else None
+    def takes_sequences(self, a: Array) -> bool:
+        return _side(a) <= SMALL
+
+    def chain(self, a: Array) -> Array:
+        return small.chain(Launches(a.shape[:-3], a.dtype), a)
+
+    def advance(self, a: Array, start: Array, out: Array) -> None:
+        small.advance(Launches(out.shape[:-3], a.dtype), a, start, out)
 
     def expm_frechet(self, batch: Batch, both: bool, a: Array, e: Array) -> Fused | None:
         if _side(a) > SMALL:

@@ -74,6 +74,12 @@ def chain(stack: Launches, a: Array) -> Array:
     return out
 
 
+def advance(stack: Launches, a: Array, start: Array, out: Array) -> None:
+    t, n, k = out.shape[-3:]
+    operands = stack.operand(a, 3), t, stack.operand(start), stack.target(out, 3)
+    stack.of_teams(programs.matmul(n, n, k, a.dtype, chain=True), "advance", *operands)
+
+
 def expm_frechet(stack: Launches, both: bool, a: Array, e: Array, *, tensor: bool) -> Fused:
     n = a.shape[-1]
     program, per_block = programs.expm_frechet(n, a.dtype, tensor=tensor)

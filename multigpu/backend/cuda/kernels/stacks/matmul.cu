@@ -1,5 +1,5 @@
 // Products of M x K and K x N matrices. A team is ACROSS lanes wide, and each lane sums a block.
-// With CHAIN they are square, and a team multiplies up a short sequence of them.
+// With CHAIN the left ones are square, and a team multiplies up a short sequence of them.
 #include "stacks/teams.cuh"
 
 constexpr int DOWN = LANES / ACROSS;
@@ -31,6 +31,39 @@ __device__ inline void multiply(const Team& team, Tile<M, K>& a, Tile<K, N>& b, 
 }
 
 #if CHAIN
+// The warp writes the tiles of all its teams to a stack of any strides.
+__device__ inline void scatter(const Team& team, Tile<M, N>* tiles, const Operand& to) {
+  constexpr int SIZE = M * N, TOTAL = TEAMS * SIZE;
+  const Index own = to.offset(team.matrix);
+  __syncwarp();
+#pragma unroll 4
+  for (int turn = 0; turn < (TOTAL + 31) / 32; ++turn) {
+    const unsigned e = min(32 * turn + team.lane, TOTAL - 1);
+    const int i = e % SIZE / N, j = e % N;
+    const Index offset = TEAMS == 1 ? own : from_lane(own, e / SIZE * LANES);
+    const_cast<Scalar*>(to.base)[offset + i * to.row + j * to.column] = tiles[e / SIZE](i, j);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    advance(const __grid_constant__ Batch batch, Operand steps, Index count,
+            const __grid_constant__ Operand start, Operand out) {
+  __shared__ Tile<M, M> factors[WARPS][TEAMS];
+  __shared__ Tile<M, N> states[WARPS][TEAMS];
+  const Team team(batch);
+  if (team.is_idle()) return;
+  auto& state = states[team.warp][team.number];
+  load(team, start, states[team.warp]);
+  for (int t = 0; t < count; ++t, steps.base += steps.block, out.base += out.block) {
+    load(team, steps, factors[team.warp]);
+    Real unused = 0;
+    multiply(team, factors[team.warp][team.number], state, state, unused);
+    scatter(team, states[team.warp], out);
+  }
+}
+#endif
+
+#if CHAIN && M == N
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     chain(const __grid_constant__ Batch batch, Operand steps, Index count, Scalar* out) {
   __shared__ Tile<N, N> factors[WARPS][TEAMS], products[WARPS][TEAMS];
@@ -46,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   }
   store<N, N>(team, out, [&](int t, int i, int j) { return products[team.warp][t](i, j); });
 }
-#else
+#elif !CHAIN
 union Tiles {
   struct {
     Tile<M, K> a[TEAMS];
