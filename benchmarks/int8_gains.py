@@ -27,16 +27,15 @@ from benchmarks.matrices import Matrix, right_hand_side
 def _compared(
     work: str, run: Callable[[], Any], error: Callable[[Any], float], cluster: Any = None
 ) -> dict:
-    """A traced call warms each side up. On workers, the note has the most that one allocated."""
+    """On workers, the note has the most that one of them allocated."""
     timings, notes = [], []
     for setting in dask.config.get("multigpu.int8"), False:
         with dask.config.set({"multigpu.int8": setting}):
-            share = traced(run)[1]
             if cluster:
-                settle()
                 cluster.client.run(peak_bytes, True)
-            timings.append(measure(run, error, repeats=3, budget=2, before=settle, warmed=True))
-        notes += [f"{share} in integers"] * bool(setting)
+            timings.append(measure(run, error, repeats=3, budget=2, before=settle))
+            if setting:
+                notes.append(f"{traced(run)[1]} in integers")
         if cluster:
             peak = max(cluster.client.run(peak_bytes, False).values())
             notes.append(f"{'with' if setting else 'without'} them {peak / 1e9:.1f} GB")
@@ -103,7 +102,8 @@ def in_process() -> Iterator[dict]:
         partial(_factorization, "LU", 24576),
         partial(_product, 16384),
         partial(_inverse, 32768),
-        partial(_exponential, 12288),
+        partial(_exponential, 8192),
+        partial(_exponential, 16384),
         partial(_exponential, 8192, is_skew_hermitian=True),
     ):
         yield case()

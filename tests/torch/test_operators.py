@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import eventually
 from tests.torch.cases import (
     CASES,
     Case,
@@ -175,7 +176,8 @@ def test_the_only_memory_is_pytorchs_and_nothing_is_copied():
     assert torch.cuda.max_memory_allocated() - held < 4.2 * a.nbytes
     assert pool.total_bytes() <= pooled
     del x, gradient
-    assert torch.cuda.memory_allocated() <= held
+    # Autograd's own thread may drop its reference to the gradient a moment later.
+    eventually(lambda: torch.cuda.memory_allocated() <= held, seconds=1)
 
 
 @pytest.mark.gpu
