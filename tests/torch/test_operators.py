@@ -177,7 +177,7 @@ def test_the_only_memory_is_pytorchs_and_nothing_is_copied():
     assert pool.total_bytes() <= pooled
     del x, gradient
     # Autograd's own thread may drop its reference to the gradient a moment later.
-    eventually(lambda: torch.cuda.memory_allocated() <= held, seconds=1)
+    assert eventually(lambda: torch.cuda.memory_allocated() <= held, seconds=1)
 
 
 @pytest.mark.gpu
