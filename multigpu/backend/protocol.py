@@ -253,7 +253,10 @@ class Backend(Protocol):
         """
 
     def sizes(self, a: Array) -> Array:
-        """On the host, (3, columns): each column's sum of moduli, sum of squares, and largest."""
+        """On the host, (3, columns): each column's sum of moduli, sum of squares, and largest.
+
+        For the largest, NaN counts as infinity, since a GPU's maxima would drop it.
+        """
 
     # Ordering
 

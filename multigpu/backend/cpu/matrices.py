@@ -65,4 +65,5 @@ def sizes(a: Array) -> Array:
         with np.errstate(all="ignore"):
             x = np.abs(a[:, these].astype(np.result_type(a.dtype, np.float64)))
             out[:, these] = x.sum(axis=0), (x * x).sum(axis=0), x.max(axis=0, initial=0)
+    out[2, np.isnan(out[2])] = np.inf
     return out

@@ -31,8 +31,8 @@ class Sizes(NamedTuple):
 
     @property
     def are_finite(self) -> bool:
-        """Whether all entries are. Finite ones can overflow a sum, but cannot make it NaN."""
-        return bool(np.isfinite(self.largest).all() and not np.isnan(self.sums).any())
+        """Whether all entries are. Finite ones can still overflow a sum."""
+        return bool(np.isfinite(self.largest).all())
 
     @property
     def one_norm(self) -> float:

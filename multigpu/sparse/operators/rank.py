@@ -45,7 +45,7 @@ class Rank:
         return Side(self.edges[-1], len(self.rows)), Side(self.shares[-1], len(self.share))
 
     def largest(self, x: Array) -> Array:
-        """Return on the host each column's largest modulus among all ranks' rows."""
+        """Return on the host each column's largest modulus on any rank. NaN counts as infinity."""
         sizes = self.backend.sizes(x if x.ndim == 2 else x[:, None])[2].copy()
         return self.communicator.allreduce(sizes, largest=True)
 

@@ -76,7 +76,8 @@ extern "C" __global__ void __launch_bounds__(TILE* WARPS)
   double sum[PER_WARP] = {}, squares[PER_WARP] = {}, largest[PER_WARP] = {};
   source.each([&](int k, Index, Index, Scalar value) {
     const double size = modulus(ScalarOver<double>(value));
-    sum[k] += size, squares[k] += size * size, largest[k] = fmax(largest[k], size);
+    sum[k] += size, squares[k] += size * size;
+    largest[k] = fmax(largest[k], isnan(size) ? 1 / double(0) : size);
   });
   source.add_up(sum, out);
   source.add_up(squares, out + source.columns);
