@@ -43,11 +43,7 @@ def _timings(limit: int | str) -> Iterator[tuple[str, float, Timing, str]]:
         for factor, matrix, cubes in _CASES:
             name, flops, b = factor.__name__, cubes * matrix.rows**3, right_hand_side(matrix.rows)
             factor(definite(4096).on_workers(), block=_CHUNK).close()
-
-            def error(f: Any, matrix: Matrix = matrix, b: Any = b) -> float:
-                return matrix.backward_error(f.solve(b))
-
-            a = matrix.on_workers()
+            a, error = matrix.on_workers(), matrix.error_of_factor
             yield f"{name}, n={len(b)}", flops, *_measured(cluster, partial(factor, a), error)
             if factor is mg.LU:
                 with factor(a) as kept:
@@ -76,12 +72,12 @@ def larger_than_the_gpu() -> Iterator[dict]:
     """One run of a lazy matrix. The host must have room for its factor."""
     total = cupy.cuda.runtime.memGetInfo()[1]
     n = (math.isqrt(total // 8) // 2048 + 1) * 2048
-    matrix, b = Matrix(n, n), right_hand_side(n)
+    matrix = Matrix(n, n)
     with workers_on_one_gpu(1):
         mg.LU(definite(4096).on_workers(), block=_CHUNK).close()
         timing = measure(
             partial(mg.LU, matrix.lazy((n, 2048))),
-            lambda factor: matrix.backward_error(factor.solve(b)),
+            matrix.error_of_factor,
             repeats=1,
             warmed=True,
         )

@@ -38,10 +38,7 @@ def _repeats(n: int) -> int:
 
 
 def ours(name: str, a: Any, **options: Any) -> Timing:
-    def error(factor: Any) -> float:
-        x = factor.solve(matrices.right_hand_side(len(a)))
-        return matrix(name, len(a)).backward_error(x)
-
+    error = matrix(name, len(a)).error_of_factor
     return measure(lambda: FACTORS[name](a), error, repeats=_repeats(len(a)), **options)
 
 

@@ -35,13 +35,11 @@ def ours(
     block: int | None = None,
 ) -> tuple[Ours, Grid]:
     """Time a factorization on the first `workers` workers, and return the grid that it used."""
-    from benchmarks.matrices import right_hand_side
-
     matrix, used = cusolvermp.matrix(name, n), []
 
     def error(factor: Any) -> float:
         used.extend(factor.grid)
-        return matrix.backward_error(factor.solve(right_hand_side(n)))
+        return matrix.error_of_factor(factor)
 
     with cluster.using(workers, grid=grid):
         a = matrix.on_workers(block)

@@ -21,7 +21,7 @@ from benchmarks.harness import (
     workers_on_one_gpu,
 )
 from benchmarks.int8 import traced
-from benchmarks.matrices import Matrix, right_hand_side
+from benchmarks.matrices import Matrix, distance, right_hand_side
 
 
 def _compared(
@@ -45,10 +45,6 @@ def _compared(
 def _uniform(n: int, *, is_complex: bool) -> Any:
     real = Matrix(n, n).whole()
     return real + 1j * Matrix(2 * n, n).block((n, 2 * n), (0, n)) if is_complex else real
-
-
-def _distance(x: Any, expected: Any) -> float:
-    return float(cupy.linalg.norm(x - expected) / cupy.linalg.norm(expected))
 
 
 def _backward_error(a: Any, x: Any, b: Any) -> float:
@@ -75,8 +71,8 @@ def _factorization(name: str, n: int) -> dict:
 
 def _product(n: int) -> dict:
     a, x = _uniform(n, is_complex=True), cupy.asarray(right_hand_side(n))
-    run = partial(mg.matmul, a, a)
-    return _compared(f"matmul, complex, n={n}", run, lambda c: _distance(c @ x, a @ (a @ x)))
+    run, expected = partial(mg.matmul, a, a), mg.to_numpy(a @ (a @ x))
+    return _compared(f"matmul, complex, n={n}", run, lambda c: distance(c @ x, expected))
 
 
 def _inverse(n: int) -> dict:
@@ -89,11 +85,9 @@ def _exponential(n: int, *, is_skew_hermitian: bool = False) -> dict:
     a, x = _uniform(n, is_complex=is_skew_hermitian), cupy.asarray(right_hand_side(n))
     a = (a - a.T.conj()) / 2 if is_skew_hermitian else a
     a *= 4 * np.sqrt(3 / n)
-    work, expected = (
-        f"expm, {'skew-Hermitian, ' * is_skew_hermitian}n={n}",
-        _exponential_times(a, x),
-    )
-    return _compared(work, partial(mg.expm, a), lambda e: _distance(e @ x, expected))
+    work = f"expm, {'skew-Hermitian, ' * is_skew_hermitian}n={n}"
+    expected = mg.to_numpy(_exponential_times(a, x))
+    return _compared(work, partial(mg.expm, a), lambda e: distance(e @ x, expected))
 
 
 def in_process() -> Iterator[dict]:
@@ -119,13 +113,9 @@ def _on(
         if name == "matmul":
             run, error = partial(mg.matmul, a, a), qr_matmul.error_of_square
         else:
-            run, error = partial(dense.FACTORS[name], a), partial(_error_of_factor, matrix)
+            run, error = partial(dense.FACTORS[name], a), matrix.error_of_factor
         yield _compared(f"{name}, n={n}, {where}", run, error, cluster)
         del a, run
-
-
-def _error_of_factor(matrix: Matrix, factor: Any) -> float:
-    return matrix.backward_error(factor.solve(right_hand_side(matrix.rows)))
 
 
 def on_workers() -> Iterator[dict]:

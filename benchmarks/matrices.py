@@ -70,6 +70,9 @@ class Matrix(NamedTuple):
         norm = max(float(abs(strip).sum(axis=1).max()) for strip in self._strips())
         return abs(b - self.times(x)).max() / (norm * abs(x).max() + abs(b).max())
 
+    def error_of_factor(self, factor: Any) -> float:
+        return self.backward_error(factor.solve(right_hand_side(self.rows)))
+
     def residual(self, *factors: Any) -> float:
         """Of a product of matrices and diagonals, on a random vector."""
         y = x = right_hand_side(self.columns)

@@ -61,7 +61,7 @@ def _rows(cluster: mg.Cluster, who: str, peers: dict[str, tuple[str, Timing]]) -
         "QR": (
             f"QR, n={N}",
             lambda: mg.QR(a),
-            lambda f: SQUARE.backward_error(f.solve(B)),
+            SQUARE.error_of_factor,
             4 / 3 * N**3,
         ),
         "matmul": (f"matmul, n={N}", lambda: mg.matmul(a, a), error_of_square, 2 * N**3),

@@ -112,11 +112,8 @@ def rows_in_order(a: Array, order: Array) -> Array:
 
 
 def _rows_in_order(xp: Any, origin: tuple[int, ...], a: Array, order: Array) -> Array:
-    batch, (m, n), k = (
-        broadcast_shapes(a.shape[:-2], order.shape[:-2]),
-        a.shape[-2:],
-        order.shape[-2],
-    )
+    batch = broadcast_shapes(a.shape[:-2], order.shape[:-2])
+    (m, n), k = a.shape[-2:], order.shape[-2]
     count = math.prod(batch)
     flat = xp.broadcast_to(a, (*batch, m, n)).reshape(count, m, n)
     order = xp.broadcast_to(order, (*batch, k, 1)).reshape(count, k)

@@ -10,6 +10,7 @@ from torch import Tensor
 from multigpu.backend.protocol import Array
 from multigpu.batched import banded
 from multigpu.batched.spreading import with_axes
+from multigpu.runtime.data.operands import check_choice
 from multigpu.torch.operands import promoted
 from multigpu.torch.operators import Gradients, operator
 
@@ -42,8 +43,7 @@ def solve_tridiagonal(
     >>> mt.solve_tridiagonal(1, 4, 1, torch.tensor([6.0, 12, 14]))
     tensor([1., 2., 3.])
     """
-    if on_singular not in ("raise", "nan"):
-        raise ValueError(f"on_singular must be 'raise' or 'nan', not {on_singular!r}")
+    check_choice("on_singular", on_singular, ("raise", "nan"))
     *diagonals, b = _as_tensors({"dl": dl, "d": d, "du": du, "b": b})
     if not -b.ndim <= axis < b.ndim:
         raise ValueError(f"b has shape {tuple(b.shape)}, and so no axis {axis}")

@@ -46,10 +46,8 @@ def _on_gpu(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     counts, and keeps from reuse by its usual rules for streams.
     """
     device = arguments[0].device
-    backend, stream = (
-        cuda_backend(device.index),
-        torch.cuda.current_stream(device.index).cuda_stream,
-    )
+    backend = cuda_backend(device.index)
+    stream = torch.cuda.current_stream(device.index).cuda_stream
     xp, blocks = backend.xp, WeakValueDictionary[int, Tensor]()
     allocate_in_cupy = xp.cuda.get_allocator()
 

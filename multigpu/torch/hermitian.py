@@ -14,6 +14,7 @@ from multigpu.backend.protocol import Array
 from multigpu.backend.reducing import any_true
 from multigpu.dense.factorizations.cholesky import cholesky as cholesky_of_arrays
 from multigpu.dense.spectral.eigh import eigh as eigh_of_arrays
+from multigpu.runtime.data.operands import check_choice
 from multigpu.torch.operands import square
 from multigpu.torch.operators import Gradients, operator
 from multigpu.torch.products import matmul
@@ -61,8 +62,7 @@ def eigh(a: Tensor, UPLO: Literal["L", "U"] = "L") -> EighResult:
     >>> mt.eigh(torch.tensor([[2.0, 1], [1, 2]])).eigenvalues
     tensor([1., 3.])
     """
-    if UPLO not in ("L", "U"):
-        raise ValueError(f"UPLO must be 'L' or 'U', not {UPLO!r}")
+    check_choice("UPLO", UPLO, ("L", "U"))
     a = square(a)
     return EighResult(*_eigh(a if UPLO == "L" else a.mH))
 

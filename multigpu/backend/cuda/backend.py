@@ -129,10 +129,8 @@ class CudaBackend:
             return self.pool.memory()
         with cupy.cuda.Device(self.device):
             pool = cupy.get_default_memory_pool()
-            used, reachable = (
-                pool.used_bytes(),
-                pool.total_bytes() + cupy.cuda.runtime.memGetInfo()[0],
-            )
+            used = pool.used_bytes()
+            reachable = pool.total_bytes() + cupy.cuda.runtime.memGetInfo()[0]
             return Memory(used, max(0, min(reachable, pool.get_limit() or reachable) - used))
 
     def utilisation(self) -> float | None:
